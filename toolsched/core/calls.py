@@ -1,0 +1,135 @@
+"""What goes into a batch and what comes out of it."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serializer
+
+from toolsched.core.text import to_json
+
+Status = Literal["ok", "error", "skipped", "interrupted"]
+STOPPED = "ended the turn"
+
+# YAML reads `id: 1` as a number.
+_Id = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+
+
+class Hints(BaseModel):
+    """What a tool says about its effects. `None` means undeclared."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    read_only: bool | None = Field(default=None, description="Changes nothing.")
+    idempotent: bool | None = Field(default=None, description="Safe to overlap other calls.")
+    destructive: bool | None = Field(default=None, description="Must always run alone.")
+    repeatable: bool | None = Field(default=None, description="Safe to run twice.")
+
+
+class Call(BaseModel):
+    """One request to run a tool."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    id: _Id = Field(description="Unique in its batch.")
+    name: str = Field(default="", description="The tool to run.")
+    arguments: Annotated[
+        dict[str, Any], BeforeValidator(lambda value: {} if value in (None, "") else value)
+    ] = Field(default_factory=dict)
+    depends_on: Annotated[
+        list[_Id], BeforeValidator(lambda value: [] if value is None else value)
+    ] = Field(default_factory=list, description="Calls that settle before this one starts.")
+    hints: Hints | None = Field(default=None, description="Override the tool's, field by field.")
+    stop_after: bool = Field(default=False, description="On success, skip all unstarted calls.")
+
+
+class Media(BaseModel):
+    """An image or other binary data in a tool's result."""
+
+    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+
+    data: bytes = Field(repr=False)
+    mime_type: str = "application/octet-stream"
+
+
+class Spill(BaseModel):
+    """Where the whole of a large result is kept."""
+
+    model_config = ConfigDict(frozen=True)
+
+    locator: str
+    size: int
+    sha256: str
+    url: str | None = None
+
+
+class Result(BaseModel):
+    """The one answer to a call: bounded `output` for the model, the whole `value` for code."""
+
+    id: str
+    name: str
+    status: Status
+    output: str = ""
+    value: Any = Field(default=None, repr=False)
+    error: str | None = None
+    skipped: bool = False
+    spill: Spill | None = None
+    images: list[Media] = Field(default_factory=list)
+
+    @field_serializer("id", "name", "value", when_used="json")
+    def _as_strict_json(self, value: Any) -> Any:
+        try:
+            return json.loads(to_json(value))
+        except Exception:  # a cycle, say; `output` is then the only form there is
+            return self.output
+
+
+def has_failed(result: Result) -> bool:
+    """Whether it fails a command or a deployment: all do but a success or a `stop_after` skip."""
+    return result.status != "ok" and not (result.skipped and result.output.endswith(STOPPED + "."))
+
+
+class Reply(BaseModel):
+    """The answer to a provider message."""
+
+    messages: list[dict[str, Any]]
+    results: list[Result]
+    stopped: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A call as a model wrote it. `fault` says why it cannot run, if it cannot.
+
+    A call of one of OpenAI's custom tools has `freeform` text instead of arguments.
+    """
+
+    call: Call
+    fault: str | None = None
+    freeform: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a call ended, before anything is bounded.
+
+    `kind` says what went wrong in toolsched's own words, so it may go where shapers do not reach.
+    """
+
+    status: Status
+    text: str
+    value: Any = field(default=None, repr=False)
+    media: tuple[Media, ...] = ()
+    kind: str = ""
+
+    @classmethod
+    def error(cls, text: str, kind: str) -> "Outcome":
+        return cls("error", f"Error: {text}", kind=kind)
+
+    @classmethod
+    def skipped(cls, reason: str) -> "Outcome":
+        return cls("skipped", f"Skipped: {reason}.", kind=reason)
+
+    @classmethod
+    def interrupted(cls, reason: str) -> "Outcome":
+        return cls("interrupted", f"Interrupted: {reason}. The call may have taken effect.")

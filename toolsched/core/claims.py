@@ -1,0 +1,78 @@
+"""What a call reads and writes, and when two calls conflict.
+
+A resource key is a path in one tree, and covers everything below it. The root is everything, so
+a parallel call without claims reads the root and an exclusive one writes it.
+
+Conflicts are found as databases find them, with intention locks. A call locks each key it
+touches, and marks each key above it. Two calls conflict exactly when they lock or mark one key in
+modes that clash, so no two calls ever need to be compared.
+"""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+from functools import cached_property
+
+Key = tuple[str, ...]
+ROOT: Key = ()
+
+
+class Mode(Enum):
+    READ = auto()
+    WRITE = auto()
+    READ_BELOW = auto()
+    WRITE_BELOW = auto()
+
+
+Lock = tuple[Key, Mode]
+
+_CLASHES = {
+    Mode.WRITE: (Mode.READ, Mode.READ_BELOW, Mode.WRITE_BELOW, Mode.WRITE),
+    Mode.READ: (Mode.WRITE_BELOW, Mode.WRITE),
+    Mode.WRITE_BELOW: (Mode.READ, Mode.WRITE),
+    Mode.READ_BELOW: (Mode.WRITE,),
+}
+
+
+class Access:
+    """The resources of one call."""
+
+    def __init__(self, reads: Iterable[Key] = (), writes: Iterable[Key] = ()) -> None:
+        self.reads = tuple(reads)
+        self.writes = tuple(writes)
+
+    @cached_property
+    def locks(self) -> tuple[Lock, ...]:
+        """What the call holds. Even one that touches nothing is held back by a barrier."""
+        locks = [(ROOT, Mode.READ_BELOW)]
+        for keys, mode, above in (
+            (self.reads, Mode.READ, Mode.READ_BELOW),
+            (self.writes, Mode.WRITE, Mode.WRITE_BELOW),
+        ):
+            for key in keys:
+                locks += [(key[:depth], above) for depth in range(len(key))]
+                locks.append((key, mode))
+        return tuple(dict.fromkeys(locks))
+
+    @cached_property
+    def clashes(self) -> tuple[Lock, ...]:
+        """What no earlier call may still hold when this one starts."""
+        pairs = ((key, other) for key, mode in self.locks for other in _CLASHES[mode])
+        return tuple(dict.fromkeys(pairs))
+
+    @property
+    def is_barrier(self) -> bool:
+        return ROOT in self.writes
+
+    def conflicts_with(self, other: "Access") -> bool:
+        return not set(self.locks).isdisjoint(other.clashes)
+
+
+READS_ALL = Access(reads=[ROOT])
+WRITES_ALL = Access(writes=[ROOT])
+
+
+def show(key: Key) -> str:
+    """A key as people write it. The key of a path starts with its anchor, such as `/`."""
+    if key and key[0].endswith(("/", "\\")):
+        return key[0] + "/".join(key[1:])
+    return "/".join(key)

@@ -1,0 +1,43 @@
+"""The errors that toolsched raises, and the ones a tool raises to word its own failure."""
+
+from toolsched.core.calls import Reply
+
+
+class ToolschedError(Exception):
+    """The base of every error that toolsched raises on purpose."""
+
+
+class PlanError(ToolschedError, ValueError):
+    """The batch cannot be run as written. No call has started."""
+
+
+class ConfigError(ToolschedError, ValueError):
+    """A setting, a tool or an input file is wrong."""
+
+
+class ServerError(ToolschedError):
+    """The Prefect server cannot be started or reached."""
+
+
+class StoreError(ToolschedError):
+    """The store refused an operation, or did not answer in time."""
+
+
+class RunCancelled(ToolschedError):
+    """The flow run was cancelled on the Prefect server. Every call has been settled."""
+
+
+class StreamError(ToolschedError):
+    """A provider's stream broke. `reply` answers the calls that had arrived."""
+
+    def __init__(self, message: str, reply: Reply) -> None:
+        super().__init__(message)
+        self.reply = reply
+
+
+class ToolError(ToolschedError):
+    """Raised by a tool to fail with exactly this text, without the name of an exception type."""
+
+
+class ToolInterrupted(ToolError):
+    """Raised by a tool that lost sight of its work, which may or may not have taken effect."""

@@ -1,0 +1,85 @@
+"""Keeps text from a model or a tool as text, wherever it is shown or stored."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def utf8(text: str) -> bytes:
+    """Encode as strict UTF-8. A lone surrogate is spelled out, so it stays readable."""
+    return text.encode("utf-8", "backslashreplace")
+
+
+def strict(text: str) -> str:
+    """The text that `utf8` encodes."""
+    return text if text.isascii() else utf8(text).decode()
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would steer a terminal or upset a database."""
+    lines = strict(text).replace("\r\n", "\n")
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], lines)
+
+
+def label(text: str, width: int = 60) -> str:
+    """One short printable line, for a name or an id that may be anything."""
+    line = printable(text[: width + 1]).replace("\n", "\\n").replace("\t", "\\t")
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def describe(error: BaseException) -> str:
+    """The type and message of any exception, even one that cannot print itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(describe, error.exceptions))
+    try:
+        message = str(error)
+    except BaseException:
+        message = ""
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def problems(error: ValidationError, most: int = 10) -> str:
+    """A validation error as `where: what` pairs, without pydantic's links or the input."""
+    found = []
+    for item in error.errors()[:most]:
+        where = label(".".join(map(str, item["loc"])), 120)
+        what = item["msg"].removeprefix("Value error, ")
+        found.append(f"{where}: {what}" if where else what)
+    return "; ".join(found)
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON text for any value. What has no JSON form is written as its `repr`."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, default=jsonable)
+    except TypeError:  # a key that the json module does not take
+        text = json.dumps(jsonable(value), ensure_ascii=False)
+    return text if text.isascii() else _SURROGATE.sub(lambda m: f"\\\\u{ord(m[0]):x}", text)
+
+
+def jsonable(value: Any) -> Any:
+    return to_jsonable_python(value, bytes_mode="base64", fallback=repr)
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "KB", "MB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"
+
+
+def tally(statuses: Iterable[str]) -> str:
+    """As in "3 calls: 2 ok, 1 error". Takes the statuses, or a `Counter` of them."""
+    counts = Counter(statuses)
+    parts = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    total = counts.total()
+    return f"{total:,} call{'s' * (total != 1)}" + (f": {parts}" if parts else "")
