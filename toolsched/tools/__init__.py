@@ -1,0 +1,1 @@
+"""Tools: how they are declared, given their arguments, run and rendered."""

@@ -1,0 +1,103 @@
+"""Reads the arguments a model wrote: decodes them, and checks them against a JSON Schema."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from toolsched.core.errors import ConfigError
+from toolsched.core.references import BadArguments
+from toolsched.core.text import label
+
+Schema = dict[str, Any]
+Validator = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+def parse(raw: Any) -> dict[str, Any]:
+    """Arguments from a provider message: an object, JSON text, or nothing at all."""
+    if isinstance(raw, str):
+        try:
+            raw = json.loads(raw, strict=False) if raw.strip() else None
+        except RecursionError:
+            raise BadArguments("the arguments nest too deep") from None
+        except ValueError as error:
+            raise BadArguments(
+                f"the arguments are not valid JSON, and may have been cut off ({error}). "
+                "Send the call again with one complete JSON object"
+            ) from None
+    if raw is None:
+        return {}
+    if not isinstance(raw, dict):
+        raise BadArguments(f"the arguments must be a JSON object, not {type(raw).__name__}")
+    return raw
+
+
+def decode_nested(value: Any, schema: Any, root: Schema) -> Any:
+    """Decode JSON text wherever the schema wants an array or an object and not a string."""
+    options = list(alternatives(schema, root))
+    if isinstance(value, str):
+        wanted = {kind for option in options for kind in _types(option)}
+        if wanted & {"array", "object"} and not wanted & {"string", "any"}:
+            with suppress(ValueError, RecursionError):
+                decoded = json.loads(value, strict=False)
+                value = decoded if isinstance(decoded, list | dict) else value
+    if type(value) is list and (items := [o["items"] for o in options if "items" in o]):
+        return [decode_nested(item, {"anyOf": items}, root) for item in value]
+    if type(value) is dict and options:
+        return {key: decode_nested(v, _member(options, key), root) for key, v in value.items()}
+    return value
+
+
+def _member(options: list[Schema], key: str) -> Schema:
+    found = (o.get("properties", {}).get(key, o.get("additionalProperties")) for o in options)
+    return {"anyOf": [schema for schema in found if schema not in (None, False)]}
+
+
+def _types(option: Schema) -> list[str]:
+    implied = "object" if "properties" in option else "array" if "items" in option else "any"
+    kinds = option.get("type", implied)
+    return [kinds] if isinstance(kinds, str) else kinds
+
+
+def alternatives(schema: Any, root: Schema, seen: tuple[str, ...] = ()) -> Iterator[Schema]:
+    """The plain schemas that a value may match, through local references and unions."""
+    if not isinstance(schema, dict):
+        yield {}
+    elif (reference := schema.get("$ref")) and reference not in seen:
+        target: Any = root
+        for part in reference.split("/")[1:]:
+            target = target.get(part) if isinstance(target, dict) else None
+        yield from alternatives(target, root, (*seen, reference))
+    elif "type" not in schema and (unions := schema.keys() & {"anyOf", "oneOf", "allOf"}):
+        for union in unions:
+            for option in schema[union]:
+                yield from alternatives(option, root, seen)
+    else:
+        yield schema
+
+
+def schema_validator(name: str, schema: Schema) -> Validator:
+    """A check that passes arguments through unchanged: no conversions, no defaults."""
+    import jsonschema
+    from referencing import Registry
+
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        where = f"{error.json_path}: {label(error.message, 200)}"
+        raise ConfigError(f"tool '{label(name)}' has an invalid JSON Schema at {where}") from None
+    validator = kind(schema, registry=Registry())  # an empty registry fetches no remote `$ref`
+
+    def validate(arguments: dict[str, Any]) -> dict[str, Any]:
+        found = [
+            f"{label(error.json_path.removeprefix('$').lstrip('.')) or 'arguments'}: "
+            + (error.message if len(error.message) < 300 else f"fails '{error.validator}'")
+            for error in islice(validator.iter_errors(arguments), 10)
+        ]
+        if found:
+            raise BadArguments("; ".join(found))
+        return arguments
+
+    return validate

@@ -1,0 +1,63 @@
+"""One attempt at a tool: an async one on this loop, a sync one on a thread of its own."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any
+
+from toolsched.core.calls import Outcome
+from toolsched.threads import in_thread, is_async
+from toolsched.tools.render import raised, returned
+
+
+class Attempt:
+    """`outcome` never holds an exception. `ended` is done only when no code of the tool runs.
+
+    The two differ for a thread, which goes on after it is cancelled, even past the loop's end.
+    """
+
+    def __init__(self, fn: Callable[..., Any], keywords: dict[str, Any]) -> None:
+        self.ended: Future[None] = Future()
+        self.ended.set_running_or_notify_cancel()
+        self._thread: Future[None] | None = None
+        self.outcome = asyncio.create_task(self._run(fn, keywords))
+        self.outcome.add_done_callback(self._end)
+
+    async def _run(self, fn: Callable[..., Any], keywords: dict[str, Any]) -> Outcome:
+        try:
+            if is_async(fn):
+                return returned(await fn(**keywords))
+            self._thread = Future()
+            value = await in_thread(_call_sync, fn, keywords, self._thread)
+            return value if isinstance(value, Outcome) else returned(await value)
+        except asyncio.CancelledError as error:
+            if self.outcome.cancelling():
+                raise
+            return raised(error)
+        except BaseException as error:
+            return raised(error)
+
+    def _end(self, _: object) -> None:
+        if self._thread:
+            self._thread.add_done_callback(lambda _: self.ended.set_result(None))
+        else:
+            self.ended.set_result(None)
+
+
+def _call_sync(
+    fn: Callable[..., Any], keywords: dict[str, Any], ended: Future[None]
+) -> Outcome | Awaitable[Any]:
+    try:
+        value = fn(**keywords)
+        if inspect.isasyncgen(value):
+            return _collect(value)
+        return value if inspect.isawaitable(value) else returned(value)
+    except BaseException as error:
+        return raised(error)
+    finally:
+        ended.set_result(None)
+
+
+async def _collect(items: Any) -> list[Any]:
+    return [item async for item in items]

@@ -1,0 +1,52 @@
+"""Claim functions: from a call's arguments to the resources it touches."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from toolsched.core.claims import Key
+
+Claim = Callable[..., Any]
+"""Returns one key or several. A key is a string, or an `os.PathLike` that covers all under it."""
+
+
+def paths(*names: str, root: str | os.PathLike[str] = ".") -> Claim:
+    """A claim on the files or folders that these arguments name, each one path or a list.
+
+    Relative paths start at `root`. All spellings of a path, through `..` or symlinks, are one key.
+    """
+
+    def claim(arguments: dict[str, Any], /) -> list[Path]:
+        values = (arguments[name] for name in names or ["path"])
+        listed = (value if isinstance(value, list | tuple) else [value] for value in values)
+        return [Path(root, Path(path).expanduser()) for group in listed for path in group]
+
+    return claim
+
+
+def claimed_keys(claim: Claim, arguments: dict[str, Any], parameters: Collection[str]) -> list[Key]:
+    """Ask a claim function, which takes either the dict of arguments or some of them by name."""
+    wanted = list(inspect.signature(claim).parameters.values())
+    first = wanted[0] if wanted else None
+    if first and (
+        first.kind is first.POSITIONAL_ONLY
+        or (first.kind is first.POSITIONAL_OR_KEYWORD and first.name not in parameters)
+    ):
+        found = claim(arguments)
+    elif any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted):
+        found = claim(**arguments)
+    else:
+        found = claim(**{p.name: arguments[p.name] for p in wanted if p.name in arguments})
+    is_many = isinstance(found, Iterable) and not isinstance(found, str | os.PathLike)
+    return [_key(resource) for resource in (found if is_many else [found])]
+
+
+def _key(resource: object) -> Key:
+    if isinstance(resource, os.PathLike):
+        # Folded, since many file systems ignore case: a false conflict only costs time.
+        return tuple(part.casefold() for part in Path(resource).resolve().parts)
+    if resource is None:
+        raise TypeError("a claim function returned None")
+    return (str(resource),)

@@ -1,0 +1,1 @@
+"""Code mode: the model writes a program that calls the other tools."""

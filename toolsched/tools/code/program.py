@@ -1,0 +1,161 @@
+"""The built-in tool `run_code`, which runs a model's Python in the Monty sandbox."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from toolsched.core.calls import Media, Outcome
+from toolsched.core.errors import ToolError
+from toolsched.core.text import jsonable, strict, utf8
+from toolsched.tools.code.stubs import LEGAL_NAME, parameter_order, stub
+from toolsched.tools.render import Rendered, returned
+from toolsched.tools.tool import AnyTool, Tool
+from toolsched.tools.toolbox import aliases
+
+Dispatch = Callable[[str, dict[str, Any]], Awaitable[Outcome]]
+"""Queues a sub-call at once, by tool name and arguments, and gives its outcome later."""
+
+
+class CodeLimits(BaseModel):
+    """What one `run_code` program may use.
+
+    Attributes:
+        timeout: Seconds from start to end, waiting for tools included.
+        compute_seconds: Seconds of the program's own execution.
+        max_memory_bytes: The sandbox's heap.
+        max_printed_bytes: Printed output beyond this is dropped, with a note.
+        max_calls: Sub-calls.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    timeout: float = Field(default=600, gt=0)
+    compute_seconds: float = Field(default=10, gt=0)
+    max_memory_bytes: int = Field(default=512 * 2**20, gt=0)
+    max_printed_bytes: int = Field(default=10 * 2**20, gt=0)
+    max_calls: int = Field(default=1000, gt=0)
+
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string", "description": "The Python program."},
+        "description": {"type": "string", "description": "What it does, in a line."},
+    },
+    "required": ["code"],
+    "additionalProperties": False,
+}
+
+_GUIDE = """\
+Run a Python program that calls the tools below as async functions. Use it to loop over, filter \
+or combine results that you need not read yourself: you get only what it prints and the value \
+of its last expression.
+
+- Use `await` at the top level. `await asyncio.gather(...)` overlaps calls where that is safe, \
+and keeps the others in order. Await every call: one that has not started at the end is skipped.
+- A call that fails raises RuntimeError.
+- You may import asyncio, collections, csv, datetime, itertools, json, math and re. There are no \
+files, sockets or environment variables, and no `yield`, `del`, `async with`, exception \
+subclasses or `gather(return_exceptions=True)`.
+- A program may compute for {limits.compute_seconds:g} s and make {limits.max_calls} calls. \
+Nothing is kept from one program to the next.
+
+```python
+{stubs}
+```"""
+
+
+class Program(Tool[..., Any]):
+    """A tool that calls tools. Its batch passes it a `Dispatch`, and gives it no slot."""
+
+    def __init__(self, tools: list[AnyTool], limits: CodeLimits) -> None:
+        self._limits = limits
+        self._tools = aliases({tool.name: tool for tool in tools}, LEGAL_NAME, r"[^A-Za-z0-9_]")
+        stubs = "\n\n".join(stub(name, tool) for name, tool in self._tools.items())
+        super().__init__(
+            fn=self._run,
+            name="run_code",
+            description=_GUIDE.format(limits=limits, stubs=stubs),
+            parameters=_PARAMETERS,
+            timeout=limits.timeout,
+        )
+
+    async def _run(self, dispatch: Dispatch, code: str, description: str = "") -> Rendered:
+        from pydantic_monty import AsyncMonty, MontyError, ResourceLimits
+
+        host = _Host(dispatch, self._limits)
+        functions = {name: host.function(tool) for name, tool in self._tools.items()}
+        limits = ResourceLimits(
+            max_feed_duration_secs=self._limits.compute_seconds,
+            max_memory=self._limits.max_memory_bytes,
+            # A call suspends the program several times; `_Host` keeps the real count.
+            max_suspensions=1000 + 10 * self._limits.max_calls,
+        )
+        try:
+            # A worker of its own, since a waiting program would keep a shared one from others.
+            async with (
+                AsyncMonty(max_processes=1) as pool,
+                pool.checkout(script_name="program.py", limits=limits) as session,
+            ):
+                value = await session.feed_run(
+                    strict(code), external_lookup=functions, print_callback=host.print
+                )
+        except MontyError as error:
+            trace = error.display() if hasattr(error, "display") else str(error)
+            printed = f"\n\nIt had printed:\n{host.printed}" if host.printed else ""
+            raise ToolError(f"the program failed.\n{trace}{printed}") from None
+        outcome = returned(value)
+        text = "\n".join(filter(None, [host.printed.removesuffix("\n"), outcome.text]))
+        return Rendered(value, text, outcome.media)
+
+
+class _Host:
+    """The world outside one program."""
+
+    def __init__(self, dispatch: Dispatch, limits: CodeLimits) -> None:
+        self._dispatch = dispatch
+        self._limits = limits
+        self._calls = 0
+        self._printed = bytearray()
+        self._dropped = 0
+
+    @property
+    def printed(self) -> str:
+        note = f"\n[{self._dropped} more bytes were printed, and dropped]" if self._dropped else ""
+        return self._printed.decode(errors="ignore") + note
+
+    def print(self, stream: str, text: str) -> None:
+        data, room = utf8(text), self._limits.max_printed_bytes - len(self._printed)
+        self._printed += data[:room]
+        self._dropped += max(0, len(data) - room)
+
+    def function(self, tool: AnyTool) -> Callable[..., Awaitable[Any]]:
+        names = parameter_order(tool)
+
+        async def call(*values: Any, **keywords: Any) -> Any:
+            if len(values) > len(names) or keywords.keys() & names[: len(values)]:
+                raise TypeError(f"{tool.name} takes ({', '.join(names)}), each once")
+            self._calls += 1
+            if self._calls > self._limits.max_calls:
+                raise RuntimeError(f"a program may make at most {self._limits.max_calls} calls")
+            arguments = _plain(dict(zip(names, values, strict=False)) | keywords)
+            outcome = await self._dispatch(tool.name, arguments)
+            if outcome.status != "ok":
+                raise RuntimeError(strict(f"{tool.name}: {outcome.text}"))
+            return _plain(outcome.value)
+
+        return call
+
+
+def _plain(value: Any) -> Any:
+    """A value in the types that both the sandbox and a JSON Schema know."""
+    if isinstance(value, str):
+        return strict(value)
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Media):
+        return value.data
+    return value if isinstance(value, int | float | bytes | None) else jsonable(value)

@@ -1,0 +1,80 @@
+"""Describes tools to a model as typed Python functions."""
+
+import keyword
+import re
+import textwrap
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter
+
+from toolsched.tools.arguments import Schema, alternatives
+from toolsched.tools.tool import AnyTool, return_type
+
+_RESERVED = "|".join([*keyword.kwlist, "asyncio", "json", "print"])
+LEGAL_NAME = re.compile(rf"(?!(?:{_RESERVED})$)[A-Za-z_][A-Za-z0-9_]*")
+
+_PLAIN = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
+_DEEPEST = 4
+
+
+def parameter_order(tool: AnyTool) -> list[str]:
+    """Required ones first, as Python wants."""
+    required = tool.parameters.get("required", ())
+    return sorted(tool.parameters.get("properties", ()), key=lambda name: name not in required)
+
+
+def stub(name: str, tool: AnyTool) -> str:
+    root = tool.parameters
+    parameters: list[str] = []
+    by_dict: list[str] = []
+    notes = []
+    for key in parameter_order(tool):
+        schema = root["properties"][key]
+        details = schema if isinstance(schema, dict) else {}
+        declared = f"{key}: {_type(schema, root)}"
+        if key not in root.get("required", ()):
+            declared += f" = {details['default']!r}" if "default" in details else " = ..."
+        is_legal = key.isidentifier() and not keyword.iskeyword(key)
+        (parameters if is_legal else by_dict).append(declared)
+        if about := details.get("description"):
+            notes.append(f"{key}: {about}")
+    if by_dict:
+        parameters.append("**others")
+        notes.append(f"others, to pass as **{{...}}: {', '.join(by_dict)}")
+    doc = "\n".join(filter(None, [tool.description, *notes])).replace('"""', "'''")
+    body = textwrap.indent(f'"""{doc}"""' if doc else "...", "    ")
+    return f"async def {name}({', '.join(parameters)}) -> {_returns(tool)}:\n{body}"
+
+
+def _returns(tool: AnyTool) -> str:
+    try:
+        schema = TypeAdapter(return_type(tool)).json_schema(mode="serialization")
+    except PydanticUserError:
+        return "Any"
+    return _type(schema, schema)
+
+
+def _type(schema: Any, root: Schema, depth: int = 0) -> str:
+    options = alternatives(schema, root) if depth < _DEEPEST else [{}]
+    names = (name for option in options for name in _names(option, root, depth + 1))
+    return " | ".join(dict.fromkeys(names)) or "Any"
+
+
+def _names(schema: Schema, root: Schema, depth: int) -> list[str]:
+    if values := schema.get("enum", [schema["const"]] if "const" in schema else None):
+        return [f"Literal[{', '.join(map(repr, values))}]"]
+    if schema.get("format") == "binary":
+        return ["bytes"]
+    kinds = schema.get("type", [])
+    names = []
+    for kind in [kinds] if isinstance(kinds, str) else kinds:
+        if kind == "array":
+            names.append(f"list[{_type(schema.get('items'), root, depth)}]")
+        elif kind == "object" and (properties := schema.get("properties")):
+            members = (f"{key!r}: {_type(each, root, depth)}" for key, each in properties.items())
+            names.append(f"TypedDict[{{{', '.join(members)}}}]")
+        elif kind == "object":
+            names.append(f"dict[str, {_type(schema.get('additionalProperties'), root, depth)}]")
+        else:
+            names.append(_PLAIN.get(kind, "Any"))
+    return names or ["Any"]

@@ -1,0 +1,163 @@
+"""`Tool` and `@tool`: a function, with what the scheduler and the model need to know of it."""
+
+import functools
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypedDict, Unpack, overload
+
+from typing_extensions import TypeVar
+
+from toolsched.core.calls import Hints
+from toolsched.core.errors import ConfigError
+from toolsched.tools.arguments import Schema, Validator, decode_nested, schema_validator
+from toolsched.tools.claims import Claim
+from toolsched.tools.signature import Signature, context_parameters, name_of
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Tool(Generic[P, R]):
+    """A function that a model may call. Calling the `Tool` calls the function directly.
+
+    Args:
+        fn: Sync or async. It gets the arguments as keywords.
+        name: The function's name by default.
+        description: The function's docstring by default.
+        parameters: A JSON Schema for the arguments. By default the signature gives one.
+        hints: What the tool says about its effects.
+        stop_after: When a call succeeds, skip the calls of its batch that have not started.
+        timeout: Seconds that one attempt may take.
+        retries: Further attempts after a failure. Only a repeatable call is retried.
+        tags: Ordinary Prefect tags for the tool's task runs.
+        spill: A cap in bytes for this tool, or `False` to give the model the whole output.
+        reads: A claim function for what a call reads.
+        writes: A claim function for what a call writes.
+    """
+
+    def __init__(
+        self,
+        *,
+        fn: Callable[P, R],
+        name: str | None = None,
+        description: str | None = None,
+        parameters: Schema | None = None,
+        hints: Hints | None = None,
+        stop_after: bool = False,
+        timeout: float | None = None,
+        retries: int = 0,
+        tags: Iterable[str] = (),
+        spill: bool | int | None = None,
+        reads: Claim | None = None,
+        writes: Claim | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise ConfigError(f"a tool is a function or a Tool, not a {type(fn).__name__}")
+        functools.update_wrapper(self, fn, updated=())
+        self.fn = fn
+        self.name = name_of(fn) if name is None else name
+        self.hints = Hints.model_validate(hints or {})
+        self.stop_after = stop_after
+        self.timeout = timeout
+        self.retries = retries
+        self.tags = (tags,) if isinstance(tags, str) else tuple(tags)
+        self.spill = self.name != "read" if spill is None else spill
+        self.reads = reads
+        self.writes = writes
+        self._check()
+
+        self._context_parameters = context_parameters(fn)
+        self._validate: Validator
+        if parameters is None:
+            signature = Signature(fn)
+            self.parameters, self._validate = signature.schema, signature.validate
+            self.description = signature.description if description is None else description
+            self._returns = signature.returns
+        else:
+            self.parameters, self._validate = parameters, schema_validator(self.name, parameters)
+            self.description = description or ""
+            self._returns = Any
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.fn(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+        """On a method, bind `self` as Python would."""
+        if instance is None:
+            return self
+        options = {name: getattr(self, name) for name in _Options.__annotations__}
+        return Tool(fn=MethodType(self.fn, instance), hints=self.hints, **options)
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+    def _check(self) -> None:
+        claims = [claim for claim in (self.reads, self.writes) if claim is not None]
+        faults = {
+            "its name is empty": not self.name,
+            "timeout must be above 0 seconds": self.timeout is not None and not self.timeout > 0,
+            "retries must be a whole number, 0 or more": (
+                not isinstance(self.retries, int) or self.retries < 0
+            ),
+            "spill must be True, False or a whole number of bytes": not isinstance(self.spill, int),
+            "reads and writes take a function, such as paths('path')": (
+                not all(map(callable, claims))
+            ),
+            "claims never relax destructive or stop_after, which always run alone; drop one": (
+                claims and (self.hints.destructive or self.stop_after)
+            ),
+            "it is read-only, yet claims to write": self.writes and self.hints.read_only,
+        }
+        for fault, applies in faults.items():
+            if applies:
+                raise ConfigError(f"tool '{self.name}': {fault}")
+
+
+AnyTool = Tool[..., Any]
+
+
+def checked_arguments(tool: AnyTool, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for a tool's function. Raises `BadArguments`."""
+    return tool._validate(decode_nested(arguments, tool.parameters, tool.parameters))
+
+
+def context_arguments(tool: AnyTool, context: Any) -> dict[str, Any]:
+    return dict.fromkeys(tool._context_parameters, context)
+
+
+def return_type(tool: AnyTool) -> Any:
+    return tool._returns
+
+
+class _Options(TypedDict, total=False):
+    name: str
+    description: str
+    stop_after: bool
+    timeout: float | None
+    retries: int
+    tags: Iterable[str]
+    spill: bool | int | None
+    reads: Claim | None
+    writes: Claim | None
+
+
+class _Declaration(_Options, total=False):
+    read_only: bool | None
+    idempotent: bool | None
+    destructive: bool | None
+    repeatable: bool | None
+
+
+@overload
+def tool(fn: Callable[P, R], /, **options: Unpack[_Declaration]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[_Declaration]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a `Tool` from a function's signature and docstring.
+
+    Takes the fields of `Hints` and the options of `Tool` as keywords.
+    """
+    if fn is None:
+        return functools.partial(tool, **options)
+    hints = Hints(**{name: options.pop(name, None) for name in Hints.model_fields})
+    return Tool(fn=fn, hints=hints, **options)

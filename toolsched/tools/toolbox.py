@@ -1,0 +1,119 @@
+"""A scheduler's tools by name, and what each call of them may do."""
+
+import difflib
+import hashlib
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from toolsched.core.calls import Call, Hints
+from toolsched.core.claims import READS_ALL, WRITES_ALL, Access
+from toolsched.core.errors import ConfigError
+from toolsched.core.hints import Decision, decide, is_repeatable, override
+from toolsched.core.text import label, utf8
+from toolsched.tools.claims import claimed_keys
+from toolsched.tools.tool import AnyTool, Tool, checked_arguments
+
+_LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # suits all four providers
+_UNDECLARED = Hints()
+
+
+@dataclass(frozen=True, slots=True)
+class Conduct:
+    """How one call is to be treated, from its tool's declarations and its own."""
+
+    tool: AnyTool | None
+    decision: Decision
+    stops: bool
+    repeatable: bool
+    read_only: bool
+    has_claims: bool
+
+    @property
+    def exclusive(self) -> bool:
+        """Whether the call must not overlap a call of another batch."""
+        return not self.decision.parallel
+
+    def access(self, arguments: dict[str, Any] | None) -> Access:
+        """What the call touches. Pass `None` while its arguments are not known."""
+        if self.tool and self.has_claims and arguments is not None:
+            try:
+                return _claimed_access(self.tool, arguments)
+            except Exception:
+                pass  # without claims a call waits for more, which is always safe
+        return WRITES_ALL if self.exclusive else READS_ALL
+
+
+class Toolbox:
+    def __init__(
+        self,
+        tools: Iterable[AnyTool | Callable[..., Any]],
+        read_only_tools: Collection[str],
+        missing: Mapping[str, str],
+    ) -> None:
+        """`missing` says why there are no tools whose names start with a prefix."""
+        self._missing = missing
+        self._read_only = read_only_tools
+        self.by_name: dict[str, AnyTool] = {}
+        for item in tools:
+            tool = as_tool(item)
+            if self.by_name.setdefault(tool.name, tool) is not tool:
+                raise ConfigError(f"two tools are named '{tool.name}'; rename one with name=")
+        self.by_alias = aliases(self.by_name, _LEGAL_NAME, r"[^A-Za-z0-9_-]")
+
+    def conduct(self, call: Call) -> Conduct:
+        tool = self.by_name.get(call.name) or self.by_alias.get(call.name)
+        hints = override(tool.hints if tool else _UNDECLARED, call.hints)
+        stops = call.stop_after or bool(tool and tool.stop_after)
+        name = tool.name if tool else call.name
+        listed = bool(name) and name in self._read_only
+        decision = decide(hints, stop_after=stops, listed=listed)
+
+        writes, reads = (tool.writes, tool.reads) if tool else (None, None)
+        has_claims = not (stops or hints.destructive) and bool(writes or reads)
+        if has_claims and writes:
+            decision = Decision(False, "writes what it claims")
+        elif not decision.parallel and False in (hints.read_only, hints.idempotent):
+            has_claims = False  # it says that it writes, and not what
+        read_only = decision.parallel and (listed if hints.read_only is None else hints.read_only)
+        return Conduct(tool, decision, stops, is_repeatable(hints), read_only, has_claims)
+
+    def unknown(self, name: str) -> str:
+        """Tell a model that it named no tool, and which it may have meant."""
+        for prefix, why in self._missing.items():
+            if name.startswith(prefix):
+                return why
+        nearest = difflib.get_close_matches(name[:100], self.by_alias, n=5, cutoff=0)
+        advice = f"The nearest are: {', '.join(nearest)}" if nearest else "There are no tools"
+        return f"there is no tool named '{label(name)}'. {advice}."
+
+
+def as_tool(item: AnyTool | Callable[..., Any]) -> AnyTool:
+    return item if isinstance(item, Tool) else Tool(fn=item)
+
+
+def aliases(
+    tools: dict[str, AnyTool], legal: re.Pattern[str], illegal_character: str
+) -> dict[str, AnyTool]:
+    """The tools under distinct legal names, in order. A legal name is always kept."""
+    found = {}
+    for name, tool in tools.items():
+        alias = name
+        if not legal.fullmatch(alias):
+            alias = re.sub(illegal_character, "_", name)
+            alias = alias if legal.fullmatch(alias[:64]) else f"_{alias}"
+            if len(alias) > 64 or alias in tools or alias in found:
+                alias = f"{alias[:55]}_{hashlib.sha256(utf8(name)).hexdigest()[:8]}"
+        found[alias] = tool
+    return found
+
+
+def _claimed_access(tool: AnyTool, arguments: dict[str, Any]) -> Access:
+    """Claims see the arguments as the tool will: decoded, converted, with defaults."""
+    properties = tool.parameters.get("properties", {})
+    defaults = {k: v["default"] for k, v in properties.items() if v is not True and "default" in v}
+    known = defaults | checked_arguments(tool, arguments)
+    names = {*properties, *known}
+    reads, writes = (claimed_keys(c, known, names) if c else [] for c in (tool.reads, tool.writes))
+    return Access(reads, writes)
