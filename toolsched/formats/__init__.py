@@ -1,0 +1,49 @@
+"""Provider messages: one module a provider, each with the members of `Format`."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from toolsched.core.calls import Reply, Request, Result
+from toolsched.core.errors import ConfigError, PlanError
+from toolsched.formats import anthropic, gemini, openai_chat, openai_responses
+from toolsched.formats.common import Format, field
+
+Provider = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
+
+_FORMATS: dict[str, Format] = {
+    "openai-chat": openai_chat,
+    "openai-responses": openai_responses,
+    "anthropic": anthropic,
+    "gemini": gemini,
+}
+
+
+def by_name(name: str) -> Format:
+    if name not in _FORMATS:
+        raise ConfigError(f"unknown provider format {name!r}; use one of {', '.join(_FORMATS)}")
+    return _FORMATS[name]
+
+
+def is_message(message: Any) -> bool:
+    return field(message, "role") is not None or any(f.owns(message) for f in _FORMATS.values())
+
+
+def of_message(message: Any) -> Format:
+    if not is_message(message):
+        raise PlanError(
+            f"this {type(message).__name__} is not an assistant message or a response from "
+            "OpenAI, Anthropic or Gemini"
+        )
+    # A message of plain text looks the same everywhere, and holds no call in any format.
+    return next((each for each in _FORMATS.values() if each.owns(message)), openai_chat)
+
+
+def of_event(event: Any) -> Format | None:
+    return next((each for each in _FORMATS.values() if each.owns_event(event)), None)
+
+
+def reply(
+    provider: Format, requests: Sequence[Request], results: list[Result], stopped: bool
+) -> Reply:
+    messages = provider.answer(list(zip(requests, results, strict=True))) if results else []
+    return Reply(messages=messages, results=results, stopped=stopped)
