@@ -1,0 +1,63 @@
+"""Writes a run's log: JSON Lines, one event a line. docs/formats.md describes the events."""
+
+import os
+import threading
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from toolsched.core.text import describe, to_json
+from toolsched.spill.store import CHUNK, Store
+
+VERSION = 1
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def log_name(run_id: str) -> str:
+    """Where a run's log is, under the toolsched home and in a remote store alike."""
+    return f"runs/{run_id}.jsonl"
+
+
+class LogWriter:
+    """Appends whole lines from any thread. A log that cannot be written fails no call."""
+
+    def __init__(self, home: Path, run_id: str, warn: Callable[[str], None]) -> None:
+        self._name = log_name(run_id)
+        self._path = home / self._name
+        self._warn = warn
+        self._lock = threading.Lock()
+        self._file = None
+        try:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            self._file = os.fdopen(os.open(self._path, flags, 0o600), "wb")
+        except OSError as error:
+            self._give_up(error)
+
+    def write(self, event: str, time: datetime, **fields: Any) -> None:
+        line = to_json({"v": VERSION, "event": event, "time": time.isoformat(), **fields})
+        with self._lock:
+            try:
+                if self._file:
+                    self._file.write(f"{line}\n".encode())
+                    self._file.flush()
+            except OSError as error:
+                self._give_up(error)
+
+    def close(self, copy_to: Store | None) -> None:
+        with self._lock:
+            file, self._file = self._file, None
+        if not file:
+            return
+        file.close()
+        if copy_to:
+            with self._path.open("rb") as log:
+                copy_to.write_chunks(self._name, iter(lambda: log.read(CHUNK), b""))
+
+    def _give_up(self, error: OSError) -> None:
+        self._file = None
+        self._warn(f"The run log cannot be written: {describe(error)}")

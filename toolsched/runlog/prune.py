@@ -1,0 +1,49 @@
+"""Expires spills, resume records and run logs. Files that toolsched did not name are left."""
+
+import re
+from collections import defaultdict
+from datetime import timedelta
+from pathlib import Path
+
+from toolsched.core.errors import ConfigError
+from toolsched.runlog import resume
+from toolsched.runlog.log import now
+from toolsched.spill import locators
+from toolsched.spill.policy import SpillPolicy
+from toolsched.spill.store import Store
+
+_LOG = re.compile(r"runs/[0-9a-f-]+\.jsonl")
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def parse_age(text: str) -> timedelta:
+    if not (match := re.fullmatch(r"(\d{1,5}(?:\.\d+)?) ?([smhdw])", text.strip())):
+        raise ConfigError(f"{text!r} is not an age; write a number and s, m, h, d or w, as in 7d")
+    return timedelta(**{_UNITS[match[2]]: float(match[1])})
+
+
+def prune(home: Path, policy: SpillPolicy, age: timedelta, *, dry_run: bool = False) -> list[str]:
+    """Remove what has not been written for `age`, and return the locations.
+
+    A run's files go together, as do a batch's: half a resume record would repeat a write.
+    """
+    store, logs = Store(policy), Store(SpillPolicy(url=str(home)))
+    groups = defaultdict(list)
+    for place, folder, pattern in [
+        (store, "v1", locators.NAME),
+        (store, "resume", resume.NAME),
+        (store, "runs", _LOG),
+        *([] if logs.root == store.root else [(logs, "runs", _LOG)]),
+    ]:
+        for name in filter(pattern.fullmatch, place.names(folder)):
+            owner = Path(name).stem if folder == "runs" else Path(name).parent.name
+            groups[owner].append((place, name))
+
+    cutoff, removed = now() - age, []
+    for files in groups.values():
+        if all(place.modified(name) < cutoff for place, name in files):
+            for place, name in files:
+                if not dry_run:
+                    place.remove(name)
+                removed.append(place.locator(name))
+    return removed

@@ -1,0 +1,131 @@
+"""Reads runs back from their logs."""
+
+import json
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, PrivateAttr
+
+from toolsched.core.calls import Spill, Status
+from toolsched.core.errors import ConfigError
+from toolsched.core.text import label
+from toolsched.runlog.log import VERSION
+from toolsched.spill.policy import SpillPolicy
+from toolsched.spill.store import Store, open_spill
+
+
+class LoggedCall(BaseModel):
+    """The durable copy of one call. One that started and never settled is `interrupted`."""
+
+    number: int = Field(description="Unique in the run, as ids need not be.")
+    id: str
+    tool: str
+    parent: int | None = Field(default=None, description="The number of the call that made it.")
+    status: Status = "interrupted"
+    started: datetime | None = None
+    ended: datetime | None = None
+    arguments: dict[str, Any] | str = Field(description="A preview, if they were spilled.")
+    arguments_spill: Spill | None = None
+    content: str = ""
+    spill: Spill | None = None
+
+    _policy: SpillPolicy = PrivateAttr()
+
+    def full_content(self) -> str:
+        """The whole text, whether it was spilled or inline."""
+        return self._read(self.spill) if self.spill else self.content
+
+    def full_arguments(self) -> dict[str, Any]:
+        spill = self.arguments_spill
+        return dict(json.loads(self._read(spill)) if spill else self.arguments)  # type: ignore[arg-type]
+
+    def _read(self, spill: Spill) -> str:
+        return b"".join(open_spill(spill.locator, self._policy)).decode()
+
+
+class LoggedRun(BaseModel):
+    """A run as its log tells it. `state` is `None` while it runs, or if its process died."""
+
+    id: str
+    flow_run_id: str
+    url: str | None = None
+    started: datetime
+    ended: datetime | None = None
+    state: str | None = None
+    calls: list[LoggedCall] = Field(default_factory=list)
+
+
+def local_logs(home: Path) -> list[Path]:
+    """Newest first."""
+    return sorted(home.glob("runs/*.jsonl"), key=lambda path: path.stat().st_mtime, reverse=True)
+
+
+def find_run(run: str | None, home: Path, policy: SpillPolicy) -> LoggedRun:
+    """The run whose id starts with `run`, here or in a remote store; by default the latest."""
+    logs = local_logs(home)
+    if run is None:
+        if not logs:
+            raise ConfigError(f"no run has been logged in {home}")
+        return read_log(logs[0], policy)
+    if matches := [path for path in logs if path.stem.startswith(run)]:
+        _check_single(run, [path.stem for path in matches])
+        return read_log(matches[0], policy)
+    store = Store(policy)
+    names = (
+        [] if store.is_local else [n for n in store.names("runs") if n.startswith(f"runs/{run}")]
+    )
+    _check_single(run, [Path(name).stem for name in names])
+    return _parse(b"".join(store.read_chunks(names[0])).splitlines(True), names[0], policy)
+
+
+def read_log(path: Path, policy: SpillPolicy) -> LoggedRun:
+    with path.open("rb") as lines:
+        return _parse(lines, path.name, policy)
+
+
+def _check_single(run: str, ids: list[str]) -> None:
+    if not ids:
+        raise ConfigError(f"no run's id starts with '{label(run)}'; `toolsched show` lists them")
+    if len(ids) > 1:
+        raise ConfigError(f"'{label(run)}' fits {len(ids)} runs, such as {', '.join(ids[:5])}")
+
+
+def _parse(lines: Iterable[bytes], name: str, policy: SpillPolicy) -> LoggedRun:
+    events = _events(lines, name)
+    calls: dict[int, dict[str, Any]] = {}
+    try:
+        header = next(events)
+        run = header | {"started": header["time"]}
+        for event in events:
+            if event["event"] == "end":
+                run |= {"state": event["state"], "ended": event["time"]}
+            else:
+                moment = "started" if event["event"] == "start" else "ended"
+                calls.setdefault(event["number"], {}).update(event | {moment: event["time"]})
+        logged = LoggedRun.model_validate(run | {"calls": [calls[n] for n in sorted(calls)]})
+    except ConfigError:
+        raise
+    except (StopIteration, KeyError, ValueError):
+        raise ConfigError(f"{name} is not a toolsched run log") from None
+    for call in logged.calls:
+        call._policy = policy
+    return logged
+
+
+def _events(lines: Iterable[bytes], name: str) -> Iterator[dict[str, Any]]:
+    torn = None
+    for number, line in enumerate(lines, 1):
+        if torn:
+            raise ConfigError(f"line {torn} of {name} is damaged")
+        try:
+            event = dict(json.loads(line))
+        except (ValueError, TypeError):
+            torn = number  # no error if it is the last: the process died while writing it
+            continue
+        if event["v"] != VERSION:
+            raise ConfigError(
+                f"{name} has format version {event['v']}; upgrade toolsched to read it"
+            )
+        yield event

@@ -1,0 +1,118 @@
+"""Settings: arguments first, then `TOOLSCHED_*` variables, then `toolsched.toml`."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import platformdirs
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from toolsched.core.errors import ConfigError
+from toolsched.core.text import problems
+from toolsched.spill.policy import OrNone, SpillPolicy
+from toolsched.tools.code.program import CodeLimits
+from toolsched.tools.mcp.config import ServerOverride
+
+FILE = Path("toolsched.toml")
+DEFAULT_CONCURRENCY = 10
+
+
+def _split(value: Any) -> Any:
+    """In a variable, a list is `a,b` or `["a", "b"]`."""
+    if not isinstance(value, str):
+        return value
+    return [name for part in value.strip("[]").split(",") if (name := part.strip(" \"'"))]
+
+
+_Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+
+
+class Settings(BaseSettings):
+    """docs/settings.md explains each field."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="TOOLSCHED_", env_nested_delimiter="__", env_ignore_empty=True, frozen=True
+    )
+
+    version: Annotated[int, Field(ge=1, le=1)] = 1
+    home: Path = Field(default_factory=lambda: platformdirs.user_data_path("toolsched"))
+
+    tools: _Names = []
+    read_only_tools: _Names = []
+    mcp: Annotated[Path | dict[str, Any] | None, NoDecode] = None
+    mcp_overrides: dict[str, ServerOverride] = {}
+    code_mode: bool = False
+    code_limits: CodeLimits = CodeLimits()
+    references: bool = False
+
+    max_concurrency: int = DEFAULT_CONCURRENCY
+    scope: Annotated[str | None, OrNone] = "default"
+    wait_timeout: float = Field(default=600, ge=0)
+    grace_period: float = Field(default=30, ge=0)
+    spill: SpillPolicy = SpillPolicy()
+
+    autostart: bool = True
+    server_port: int | None = Field(default=None, gt=0, lt=2**16)
+    server_idle_minutes: float = Field(default=30, gt=0)
+    server_ends_with_process: bool = False
+
+    @field_validator("home")
+    @classmethod
+    def _absolute(cls, home: Path) -> Path:
+        return home.expanduser().absolute()
+
+    @field_validator("max_concurrency")
+    @classmethod
+    def _positive_or_default(cls, cap: int) -> int:
+        return cap if cap > 0 else DEFAULT_CONCURRENCY
+
+    @field_validator("scope")
+    @classmethod
+    def _fits_in_a_tag(cls, scope: str | None) -> str | None:
+        if scope is not None and not (
+            0 < len(scope) <= 100 and all(c.isalnum() or c in "_-.:@" for c in scope)
+        ):
+            raise ValueError("a scope is 1 to 100 letters, digits and _ - . : @")
+        return scope
+
+    @model_validator(mode="after")
+    def _spills_live_at_home(self) -> Self:
+        if not self.spill.url:
+            policy = SpillPolicy.model_validate(dict(self.spill) | {"url": self.home / "spills"})
+            object.__setattr__(self, "spill", policy)
+        return self
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, env_settings, InitSettingsSource(settings_cls, _read_file())
+
+
+def _read_file() -> dict[str, Any]:
+    try:
+        return tomllib.loads(FILE.read_text("utf-8-sig")) if FILE.exists() else {}
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {FILE}, which must be TOML in UTF-8: {error}") from None
+
+
+def load_settings(**arguments: Any) -> Settings:
+    try:
+        return Settings(**arguments)
+    except (ValidationError, SettingsError) as error:
+        what = problems(error) if isinstance(error, ValidationError) else error
+        where = f"the arguments, the TOOLSCHED_* variables and {FILE}"
+        raise ConfigError(f"bad setting: {what} (settings come from {where})") from None

@@ -1,0 +1,191 @@
+"""Files under one fsspec root. Every operation ends, or raises `StoreError`, within a timeout."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import wait
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from toolsched.core.errors import ConfigError, StoreError
+from toolsched.core.text import describe, label
+from toolsched.spill import locators
+from toolsched.spill.policy import SpillPolicy
+from toolsched.threads import spawn
+
+T = TypeVar("T")
+
+CHUNK = 8 * 2**20
+
+
+class StoreTimeout(StoreError):
+    pass
+
+
+class NotStored(StoreError):
+    pass
+
+
+class Store:
+    """Names are relative to the root. Nothing is touched until the first operation."""
+
+    def __init__(self, policy: SpillPolicy) -> None:
+        assert policy.url
+        self.policy = policy
+        self.root = policy.url
+        self.is_local = self.root.startswith("file://")
+        self.is_s3 = self.root.startswith(("s3://", "s3a://"))
+
+    def locator(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def write(self, name: str, data: bytes) -> None:
+        view = memoryview(data)
+        self.write_chunks(name, (view[at : at + CHUNK] for at in range(0, len(data), CHUNK)))
+
+    def write_chunks(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+        """Write a new file. Chunks bound the memory it takes, and show that it makes progress."""
+        written = 0
+
+        def write(fs: Any, path: str) -> None:
+            nonlocal written
+            file = self._create(fs, path, "xb" if self.is_local else "wb")
+            try:
+                with file:
+                    for chunk in chunks:
+                        file.write(bytes(chunk))
+                        written += 1
+            except Exception:
+                spawn(fs.rm_file, path)  # a part of the file is of no use
+                raise
+
+        self._do(write, name, progress=lambda: written)
+
+    def claim(self, name: str, data: bytes) -> bool:
+        """Create a small file unless it exists, and say whether this call created it."""
+
+        def create(fs: Any, path: str) -> bool:
+            try:
+                with self._create(fs, path, "xb") as file:
+                    file.write(data)
+            except OSError as error:
+                # S3 servers differ in how they refuse a key that exists.
+                if isinstance(error, FileExistsError) or (self.is_s3 and fs.exists(path)):
+                    return False
+                raise
+            return True
+
+        return self._do(create, name)
+
+    def size(self, name: str) -> int:
+        return int(self._do(lambda fs, path: fs.size(path), name))
+
+    def read(self, name: str, start: int, end: int) -> bytes:
+        """The bytes in a range, which must lie within the file."""
+        if start >= end:  # S3 answers an empty range with the whole object
+            return b""
+        return bytes(self._do(lambda fs, path: fs.cat_file(path, start=start, end=end), name))
+
+    def read_chunks(self, name: str) -> Iterator[bytes]:
+        """The file's content. A missing file raises now, not at the first chunk."""
+        size = self.size(name)
+        return (self.read(name, at, min(at + CHUNK, size)) for at in range(0, size, CHUNK))
+
+    def names(self, folder: str) -> list[str]:
+        """Every file under a folder."""
+        found = self._do(lambda fs, path: [p.removeprefix(path) for p in fs.find(path)], folder)
+        return [folder + rest for rest in found]
+
+    def modified(self, name: str) -> datetime:
+        when: datetime = self._do(lambda fs, path: fs.modified(path), name)
+        return when
+
+    def remove(self, name: str) -> None:
+        def remove(fs: Any, path: str) -> None:
+            fs.rm_file(path)
+            if self.is_local:
+                with suppress(OSError):  # not the last file of its folder
+                    Path(path).parent.rmdir()
+
+        self._do(remove, name)
+
+    def sign(self, name: str, seconds: int, content_type: str) -> str:
+        """A URL that opens a file in S3 without credentials."""
+
+        def sign(fs: Any, path: str) -> str:
+            from fsspec.asyn import sync
+
+            # `fs.sign` cannot set the content type, without which a browser would download text.
+            bucket, key, _ = fs.split_path(path)
+            request = {"Bucket": bucket, "Key": key, "ResponseContentType": content_type}
+            presign = fs.connect().generate_presigned_url
+            return str(sync(fs.loop, presign, "get_object", Params=request, ExpiresIn=seconds))
+
+        return self._do(sign, name)
+
+    def _create(self, fs: Any, path: str, mode: str) -> Any:
+        if self.is_s3:  # it has no folders, and `makedirs` would create the bucket
+            return fs.open(path, mode, block_size=CHUNK)
+        if not self.is_local:
+            fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            return fs.open(path, mode)
+        for folder in (Path(self._location[1]), Path(path).parent):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file = fs.open(path, mode)
+        Path(path).chmod(0o600)
+        return file
+
+    @cached_property
+    def _location(self) -> tuple[Any, str]:
+        import fsspec
+
+        options = self.policy.storage_options
+        if self.is_s3:
+            config = {
+                "signature_version": "s3v4",
+                "connect_timeout": self.policy.timeout,
+                "read_timeout": self.policy.timeout,
+                "retries": {"max_attempts": 1},
+            }
+            # A cached listing would hide what other processes write.
+            options = {"use_listings_cache": False, **options}
+            options["config_kwargs"] = config | options.get("config_kwargs", {})
+        fs, base = fsspec.url_to_fs(self.root, **options)
+        return fs, base.rstrip("/")
+
+    def _do(
+        self, operation: Callable[[Any, str], T], name: str, progress: Callable[[], int] = int
+    ) -> T:
+        try:
+            fs, base = self._location
+            future = spawn(operation, fs, f"{base}/{name}")
+            seen = progress()
+            while not wait([future], self.policy.timeout).done:
+                if seen == (seen := progress()):
+                    break
+            else:
+                return future.result()
+        except Exception as error:
+            kind = NotStored if isinstance(error, FileNotFoundError) else StoreError
+            raise kind(f"the store {self.root} failed ({describe(error)})") from error
+        raise StoreTimeout(f"the store {self.root} did not answer in {self.policy.timeout:g} s")
+
+
+def store_at(location: str, policy: SpillPolicy) -> Store:
+    """Another root. It gets the policy's storage options if it has the same protocol."""
+    root = locators.as_root(location)
+    is_alike = root.partition("://")[0] == str(policy.url).partition("://")[0]
+    options = policy.storage_options if is_alike else {}
+    return Store(policy.model_copy(update={"url": root, "storage_options": options}))
+
+
+def open_spill(locator: str, policy: SpillPolicy) -> Iterator[bytes]:
+    """The content of a spill in whichever store its locator names."""
+    if not (parts := locators.split(locator)):
+        raise ConfigError(f"'{label(locator, 200)}' is not the locator of a spill")
+    root, name = parts
+    try:
+        return store_at(root, policy).read_chunks(name)
+    except NotStored:
+        raise NotStored(f"there is no spill at {locator}; it may have been pruned") from None
