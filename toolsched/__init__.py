@@ -1,0 +1,54 @@
+"""Run a language model's tool calls on Prefect, as fast as is safe."""
+
+from toolsched.core.calls import Call, Hints, Media, Reply, Result, Spill
+from toolsched.core.errors import (
+    ConfigError,
+    PlanError,
+    RunCancelled,
+    ServerError,
+    StoreError,
+    StreamError,
+    ToolError,
+    ToolschedError,
+)
+from toolsched.core.plan import Plan, PlanItem
+from toolsched.run import Run
+from toolsched.runlog.replay import LoggedCall, LoggedRun
+from toolsched.runlog.shapers import Record, required
+from toolsched.scheduler import Scheduler
+from toolsched.spill.policy import SpillPolicy
+from toolsched.tools.claims import paths
+from toolsched.tools.code.program import CodeLimits
+from toolsched.tools.signature import ToolContext
+from toolsched.tools.tool import Tool, tool
+
+__all__ = [
+    "Call",
+    "CodeLimits",
+    "ConfigError",
+    "Hints",
+    "LoggedCall",
+    "LoggedRun",
+    "Media",
+    "Plan",
+    "PlanError",
+    "PlanItem",
+    "Record",
+    "Reply",
+    "Result",
+    "Run",
+    "RunCancelled",
+    "Scheduler",
+    "ServerError",
+    "Spill",
+    "SpillPolicy",
+    "StoreError",
+    "StreamError",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "ToolschedError",
+    "paths",
+    "required",
+    "tool",
+]

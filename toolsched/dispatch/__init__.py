@@ -1,0 +1,1 @@
+"""Drives a batch: feeds admission, and carries out what it answers."""

@@ -1,0 +1,35 @@
+"""What a scheduler brings to each of its runs. Importing this loads no Prefect."""
+
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from toolsched.core.calls import Call, Result
+from toolsched.runlog.shapers import Shaper
+from toolsched.settings import Settings
+from toolsched.spill.store import Store
+from toolsched.tools.toolbox import Toolbox
+
+Verdict = Call | str | bool | None
+BeforeCall = Callable[[Call], Verdict | Awaitable[Verdict]]
+OnResult = Callable[[Result], object]
+
+
+@dataclass(frozen=True, eq=False)
+class Host:
+    settings: Settings
+    toolbox: Toolbox
+    store: Store
+    shapers: Sequence[Shaper]
+    before_call: BeforeCall | None
+    on_result: OnResult | None
+
+
+@dataclass(frozen=True)
+class Options:
+    """What one batch is run with."""
+
+    context: Any
+    cancel: threading.Event | None
+    batch_id: str | None = None

@@ -1,0 +1,1 @@
+"""Everything that touches Prefect: its server, flow runs, tasks, limits and artifacts."""

@@ -1,0 +1,122 @@
+"""What the Prefect UI shows of a run: each spill, each error's text, and a summary.
+
+Only the durable copy comes here, and always bounded. Text from a model or a tool goes into a
+fence or a code span, where Markdown can neither format it nor fetch anything for it.
+"""
+
+import logging
+import re
+import threading
+from collections import Counter
+
+from toolsched.core.calls import Status
+from toolsched.core.diagram import mermaid
+from toolsched.core.text import label, printable, size_text, tally
+from toolsched.engine.flow import FlowRun
+from toolsched.runlog.lane import Entry
+from toolsched.runlog.log import now
+from toolsched.spill.preview import clip
+from toolsched.spill.spiller import Saved
+
+logger = logging.getLogger("toolsched")
+
+_PREVIEW_BYTES = 3000
+_MOST_ROWS = 200
+_MOST_NODES = 60
+_MARKS: dict[Status, str] = {"ok": "✓", "error": "✗", "skipped": "○", "interrupted": "◐"}
+
+
+class Report:
+    """The lane's `Publisher`."""
+
+    def __init__(self, flow_run: FlowRun) -> None:
+        self._flow_run = flow_run
+        self._began = now()
+        self._lock = threading.Lock()
+        self._rows: list[tuple[Entry, Status, list[Saved]]] = []
+
+    def warn(self, message: str) -> None:
+        logger.warning("%s", printable(message))
+        self._flow_run.log(logging.WARNING, clip(message, _PREVIEW_BYTES))
+
+    def publish(self, entry: Entry, status: Status, text: str, spills: list[Saved]) -> None:
+        if status in ("error", "interrupted"):
+            self._flow_run.log(logging.ERROR, clip(text, _PREVIEW_BYTES), entry.task_run_id)
+        for saved in spills:
+            key = re.sub(r"[^a-z0-9]+", "-", f"spill-{entry.tool[:40]}".lower()).strip("-")
+            about = (
+                f"{size_text(saved.spill.size)} from {_code(entry.tool)}, call {_code(entry.id)}"
+            )
+            self._flow_run.attach(key, _spill(saved, text), about, entry.task_run_id)
+        if entry.number <= _MOST_ROWS:
+            with self._lock:
+                self._rows.append((entry, status, spills))
+
+    def summarise(self, counts: Counter[Status]) -> None:
+        if not self._rows:
+            return
+        rows = sorted(self._rows, key=lambda row: row[0].number)
+        table = [
+            "| Call | Tool | Result | Runs | Waited for | Start | Took | Spill |",
+            "|---|---|---|---|---|--:|--:|---|",
+            *(self._row(*row) for row in rows),
+        ]
+        if (more := counts.total() - len(rows)) > 0:
+            table.append(f"\nThe run log has {more:,} more.")
+        parts = [f"### {tally(counts)}", "\n".join(table)]
+        if 1 < len(rows) <= _MOST_NODES:
+            nodes = {
+                e.number: (f"{_MARKS[status]} {label(e.tool, 30)} {label(e.id, 20)}", _edges(e))
+                for e, status, _ in rows
+            }
+            parts.append(f"```mermaid\n{mermaid(nodes)}\n```")
+        self._flow_run.attach("toolsched-summary", "\n\n".join(parts), tally(counts))
+
+    def _row(self, entry: Entry, status: Status, spills: list[Saved]) -> str:
+        waited = [_code(id_) for _, id_ in entry.waited_for[:4]]
+        if (more := len(entry.waited_for) - len(waited)) > 0:
+            waited.append(f"{more} more")
+        if entry.slot_wait >= 0.05:
+            waited.append(f"a slot ({entry.slot_wait:.2f} s)")
+        start = took = ""
+        if entry.started and entry.ended:
+            start = f"{(entry.started - self._began).total_seconds():.2f} s"
+            took = f"{(entry.ended - entry.started).total_seconds():.2f} s"
+        links = [
+            f"[{size_text(s.spill.size)}](<{s.link.url}>)" if s.link else size_text(s.spill.size)
+            for s in spills[:3]
+        ]
+        call = ("↳ " if entry.parent else "") + _code(entry.id)
+        result = f"{_MARKS[status]} {status}"
+        cells = call, _code(entry.tool), result, entry.why, ", ".join(waited), start, took
+        return f"| {' | '.join(cells)} | {', '.join(links)} |"
+
+
+def _edges(entry: Entry) -> list[int]:
+    waited = [number for number, _ in entry.waited_for]
+    return waited or ([entry.parent.number] if entry.parent else [])
+
+
+def _spill(saved: Saved, text: str) -> str:
+    spill, link = saved.spill, saved.link
+    size = size_text(spill.size)
+    if not link:
+        opening = f"**{size}.** No viewer serves this store; `toolsched spill cat` reads it."
+    else:
+        opening = f"### [Open the whole result ({size})](<{link.url}>)"
+        if link.expires:
+            opening += f"\n\nThe link expires on {link.expires:%Y-%m-%d at %H:%M} UTC."
+    facts = f"locator  {spill.locator}\nsize     {spill.size:,} bytes\nsha256   {spill.sha256}"
+    return f"{opening}\n\n{_fence(facts)}\n\n**Preview**\n\n{_fence(clip(text, _PREVIEW_BYTES))}"
+
+
+def _fence(text: str) -> str:
+    text = printable(text)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def _code(text: str) -> str:
+    """A code span for a table cell, with look-alikes for the two characters that would end it."""
+    shown = label(text, 40).replace("`", "'").replace("|", "¦")
+    return f"`{shown}`" if shown.strip() else ""

@@ -1,0 +1,168 @@
+"""Finds the Prefect server, and makes requests that end within seconds when it is gone."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+from uuid import UUID
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.context import FlowRunContext, SettingsContext, get_settings_context
+from prefect.settings import (
+    PREFECT_API_URL,
+    PREFECT_CLIENT_CSRF_SUPPORT_ENABLED,
+    PREFECT_CLIENT_MAX_RETRIES,
+    PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED,
+    PREFECT_UI_URL,
+    get_current_settings,
+)
+
+from toolsched.core.errors import ServerError
+from toolsched.core.text import describe, label
+from toolsched.engine import internals, local
+from toolsched.settings import Settings
+
+T = TypeVar("T")
+logger = logging.getLogger("toolsched")
+
+_HELLO_SECONDS = 4
+_REQUEST_SECONDS = 15
+_DOWN_SECONDS = 2  # how long a server may refuse connections before requests stop waiting
+_BUSY_SECONDS = 30
+_BUSY = (429, 502, 503, 504)
+
+
+class Server:
+    """One Prefect API, shared by every thread of the process."""
+
+    def __init__(self, api_url: str, *, is_local: bool) -> None:
+        self.api_url = api_url
+        self.address = str(httpx.URL(api_url).copy_with(userinfo=b""))
+        self._down_since: float | None = None
+        self._profile = get_settings_context().profile
+        self._task_settings = get_current_settings()
+        if self._task_settings.api.url != api_url:
+            self._task_settings = self._task_settings.copy_with_update(
+                {
+                    PREFECT_API_URL: api_url,
+                    PREFECT_UI_URL: api_url.removesuffix("/api"),
+                    PREFECT_CLIENT_CSRF_SUPPORT_ENABLED: not is_local,
+                    PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False,
+                }
+            )
+        # The stock client sleeps for seconds on the 503s that SQLite gives under load.
+        self._request_settings = self._task_settings.copy_with_update(
+            {PREFECT_CLIENT_MAX_RETRIES: 0}
+        )
+        self.ui_url = (self._task_settings.ui_url or api_url.removesuffix("/api")).rstrip("/")
+        with SettingsContext(profile=self._profile, settings=self._request_settings):
+            timeout = httpx.Timeout(_REQUEST_SECONDS, connect=_HELLO_SECONDS)
+            self.client = get_client({"timeout": timeout}, sync_client=True)
+
+    @property
+    def is_down(self) -> bool:
+        return self._down_since is not None
+
+    def as_current(self) -> SettingsContext:
+        """Points Prefect at this server. Settings that already do are left as they are."""
+        current = get_current_settings()
+        settings = current if current.api.url == self.api_url else self._task_settings
+        return SettingsContext(profile=self._profile, settings=settings)
+
+    def run_url(self, flow_run_id: UUID) -> str:
+        return f"{self.ui_url}/runs/flow-run/{flow_run_id}"
+
+    def ask(self, request: Callable[[SyncPrefectClient], T], *, expect: tuple[int, ...] = ()) -> T:
+        """Make a request, again and again while the server is busy.
+
+        Raises `ServerError`, except for the statuses in `expect` and Prefect's own exceptions.
+        """
+        started = time.monotonic()
+        while True:
+            try:
+                with SettingsContext(profile=self._profile, settings=self._request_settings):
+                    answer = request(self.client)
+            except httpx.HTTPStatusError as error:
+                self._down_since, status = None, error.response.status_code
+                if status in expect:
+                    raise
+                if status not in _BUSY or time.monotonic() - started > _BUSY_SECONDS:
+                    why = f"{status} {label(error.response.text, 200)}"
+                    raise ServerError(f"the Prefect server at {self.address} said {why}") from None
+            except httpx.TransportError as error:
+                is_silent = isinstance(error, httpx.TimeoutException)
+                self._down_since = self._down_since or (started if is_silent else time.monotonic())
+                if time.monotonic() - self._down_since > _DOWN_SECONDS:
+                    raise self._unreachable(error) from None
+            else:
+                self._down_since = None
+                return answer
+            time.sleep(pause(time.monotonic() - started))
+
+    def check(self) -> None:
+        """Raise `ServerError` unless something answers at the address, and soon."""
+        try:
+            with SettingsContext(profile=self._profile, settings=self._request_settings):
+                self.client.request("GET", "/health", timeout=_HELLO_SECONDS)
+        except httpx.HTTPStatusError:
+            pass  # the first real request will say what is wrong
+        except httpx.TransportError as error:
+            raise self._unreachable(error) from None
+
+    def _unreachable(self, error: Exception) -> ServerError:
+        return ServerError(
+            f"the Prefect server at {self.address} is unreachable ({describe(error)})"
+        )
+
+
+def pause(waited: float) -> float:
+    """Seconds until the next try: 10 to 40 ms at first, five times that in a long wait."""
+    return random.uniform(0.01, 0.04) * min(5, 1 + waited / 2.5)
+
+
+_lock = threading.Lock()
+_servers: dict[str, Server] = {}
+_latest: Server | None = None
+
+
+def configured_url() -> str | None:
+    if url := get_current_settings().api.url:
+        return url
+    context = FlowRunContext.get()  # a user's flow may be on Prefect's ephemeral server
+    return str(context.client.api_url).rstrip("/") if context else None
+
+
+def connect(settings: Settings) -> Server:
+    """The server that Prefect is configured for, or else the local one."""
+    global _latest
+    url = configured_url()
+    api_url = url or local.ensure(settings).api_url
+    with _lock:
+        if not (server := _servers.get(api_url)):
+            try:
+                server = Server(api_url, is_local=not url)
+                server.check()
+            except (ServerError, httpx.InvalidURL) as error:
+                advice = "Start it, or unset PREFECT_API_URL to use a local server"
+                raise ServerError(f"{error}. {advice}") from None
+            _servers[api_url] = server
+        if _latest is not server:
+            if not FlowRunContext.get():
+                internals.retire_event_workers(discard=False)
+            with server.as_current():
+                internals.before_prefect_exits(_leave_promptly)
+        _latest = server
+    return server
+
+
+def _leave_promptly() -> None:
+    """Do not let a process hang at exit, sending task states to a server that is gone."""
+    if _latest and (unsent := internals.unsent_events()):
+        try:
+            _latest.check()
+        except ServerError as error:
+            logger.warning("%d task states were not delivered: %s", unsent, error)
+            internals.retire_event_workers(discard=True)

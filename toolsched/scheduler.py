@@ -1,0 +1,263 @@
+"""`Scheduler`: gathers the tools and settings, and wires them to runs."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from enum import Enum
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from toolsched import formats
+from toolsched.core.calls import Reply, Result
+from toolsched.core.errors import ConfigError
+from toolsched.core.plan import Plan, make_plan
+from toolsched.dispatch.host import BeforeCall, Host, OnResult, Options
+from toolsched.run import Calls, Run, Work, current_run, follows_references, perform
+from toolsched.runlog.replay import LoggedRun, find_run
+from toolsched.runlog.shapers import Shaper
+from toolsched.settings import Settings, load_settings
+from toolsched.spill.policy import SpillPolicy, check_cap
+from toolsched.spill.reader import read_spill_tool
+from toolsched.spill.store import Store
+from toolsched.threads import block_on
+from toolsched.tools.code.program import CodeLimits, Program
+from toolsched.tools.loading import load_tools
+from toolsched.tools.mcp.config import McpSource, read_config
+from toolsched.tools.tool import AnyTool
+from toolsched.tools.toolbox import Toolbox, as_tool
+
+
+class _Default(Enum):
+    """Stands for "from the settings" where `None` has a meaning of its own."""
+
+    SETTING = "the setting"
+
+
+class Scheduler:
+    """Runs batches of tool calls on Prefect. One serves many threads and batches at once.
+
+    An argument that is left out comes from the `TOOLSCHED_*` variables or `toolsched.toml`.
+
+    Args:
+        tools: `Tool` objects or plain functions, sync or async.
+        max_concurrency: The most calls of one batch that run at once. Zero or less means 10.
+        read_only_tools: Names of tools that declare nothing, yet may overlap.
+        spill: When and where large results are stored.
+        scope: Batches of one scope share limits across processes. `None` shares nothing.
+        before_call: Gets each call before it runs. It returns `None` or `True` to allow it,
+            `False` or a reason to deny it, or the call with other arguments.
+        on_result: Gets each result as it is ready.
+        shapers: Functions that decide what the log and the Prefect UI keep.
+        references: Whether `$from` and `$literal` count in provider messages.
+        code_mode: Adds the tool `run_code`.
+        code_limits: What one program may use.
+        mcp: A desktop client's `mcpServers` JSON, or its path. The servers start at once.
+        mcp_overrides: By server name: `trust_hints`, timeouts, and hints and claims by tool.
+        autostart: Whether to start a local Prefect server when none is configured.
+        wait_timeout: Seconds that a call waits for a slot of its scope before it is skipped.
+        grace_period: Seconds that calls wait for a timed-out thread before they are skipped.
+    """
+
+    def __init__(
+        self,
+        tools: Iterable[AnyTool | Callable[..., Any]] | None = None,
+        *,
+        max_concurrency: int | None = None,
+        read_only_tools: Iterable[str] | None = None,
+        spill: SpillPolicy | None = None,
+        scope: str | _Default | None = _Default.SETTING,
+        before_call: BeforeCall | None = None,
+        on_result: OnResult | None = None,
+        shapers: Iterable[Shaper] = (),
+        references: bool | None = None,
+        code_mode: bool | None = None,
+        code_limits: CodeLimits | None = None,
+        mcp: McpSource | None = None,
+        mcp_overrides: Mapping[str, Mapping[str, Any]] | None = None,
+        autostart: bool | None = None,
+        wait_timeout: float | None = None,
+        grace_period: float | None = None,
+    ) -> None:
+        given = _given(
+            max_concurrency=max_concurrency,
+            read_only_tools=read_only_tools,
+            spill=spill,
+            references=references,
+            code_mode=code_mode,
+            code_limits=code_limits,
+            mcp_overrides=mcp_overrides,
+            autostart=autostart,
+            wait_timeout=wait_timeout,
+            grace_period=grace_period,
+        )
+        settings = load_settings(**given, **({} if scope is _Default.SETTING else {"scope": scope}))
+        own = load_tools(settings.tools) if tools is None else [as_tool(each) for each in tools]
+        store = Store(settings.spill)
+        with ExitStack() as resources:
+            served, missing = _connect(settings.mcp if mcp is None else mcp, settings, resources)
+            toolbox = Toolbox(
+                _with_built_ins(own + served, settings, store), settings.read_only_tools, missing
+            )
+            self._resources = resources.pop_all()
+        self._host = Host(settings, toolbox, store, list(shapers), before_call, on_result)
+
+    @property
+    def tools(self) -> list[AnyTool]:
+        """Every tool, in the order of `definitions`."""
+        return list(self._host.toolbox.by_name.values())
+
+    def definitions(self, provider: formats.Provider) -> list[dict[str, Any]]:
+        """The tools as a provider wants them described, under names that it accepts."""
+        describe = formats.by_name(provider).definition
+        return [describe(name, tool) for name, tool in self._host.toolbox.by_alias.items()]
+
+    def schedule(self, calls: Calls) -> Plan:
+        """What would overlap, and why. Runs nothing, and needs no server.
+
+        Raises:
+            PlanError: An id is empty or repeated, a dependency is unknown, or there is a cycle.
+        """
+        return plan_of(self, Work.of_calls(calls))
+
+    def execute(
+        self,
+        calls: Calls,
+        *,
+        context: Any = None,
+        cancel: threading.Event | None = None,
+        batch_id: str | None = None,
+    ) -> list[Result]:
+        """Run a batch, and return one result for each call, in input order.
+
+        Args:
+            calls: `Call` objects, or dicts of their fields.
+            context: Passed to each tool parameter that is annotated `ToolContext`.
+            cancel: When set, unstarted calls are skipped and running ones interrupted.
+            batch_id: Keeps a record under this id, from which the same batch resumes.
+
+        Raises:
+            PlanError: The graph is bad, or `batch_id` was used for other calls.
+            ServerError: There is no Prefect server to run on.
+        """
+        return block_on(self.aexecute(calls, context=context, cancel=cancel, batch_id=batch_id))
+
+    async def aexecute(
+        self,
+        calls: Calls,
+        *,
+        context: Any = None,
+        cancel: threading.Event | None = None,
+        batch_id: str | None = None,
+    ) -> list[Result]:
+        """`execute`, with async tools on the caller's event loop."""
+        results, _ = await self._perform(Work.of_calls(calls), Options(context, cancel, batch_id))
+        return results
+
+    def respond(
+        self,
+        message: Any,
+        *,
+        context: Any = None,
+        cancel: threading.Event | None = None,
+        references: bool | None = None,
+    ) -> Reply:
+        """Run the calls in an assistant message or a whole response, as dicts or SDK objects.
+
+        Whatever the model got wrong comes back as that call's error, with advice.
+        """
+        reply = self.arespond(message, context=context, cancel=cancel, references=references)
+        return block_on(reply)
+
+    async def arespond(
+        self,
+        message: Any,
+        *,
+        context: Any = None,
+        cancel: threading.Event | None = None,
+        references: bool | None = None,
+    ) -> Reply:
+        """`respond`, with async tools on the caller's event loop."""
+        work = Work.of_message(message, follows_references(self._host, references))
+        results, stopped = await self._perform(work, Options(context, cancel))
+        return formats.reply(formats.of_message(message), work.requests, results, stopped)
+
+    def open(
+        self,
+        *,
+        scope: str | _Default | None = _Default.SETTING,
+        context: Any = None,
+        name: str | None = None,
+    ) -> Run:
+        """One flow run, with this `name`, for a whole conversation."""
+        settings = self._host.settings if scope is _Default.SETTING else load_settings(scope=scope)
+        return Run(self._host, settings.scope, context, name)
+
+    def replay(self, run_id: str | None = None) -> LoggedRun:
+        """A run from its log, by the start of its id. By default, the latest."""
+        return find_run(run_id, self._host.settings.home, self._host.settings.spill)
+
+    def close(self) -> None:
+        """Stop the MCP servers and close their connections."""
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _perform(self, work: Work, options: Options) -> tuple[list[Result], bool]:
+        if not work.requests:
+            return [], False
+        if run := current_run(self._host):
+            return await perform(run, work, options)
+        async with self.open() as run:
+            return await perform(run, work, options)
+
+
+def plan_of(scheduler: Scheduler, work: Work) -> Plan:
+    host, calls = scheduler._host, [request.call for request in work.requests]
+    conducts = [host.toolbox.conduct(call) for call in calls]
+    accesses = [
+        conduct.access(None if sources else call.arguments)
+        for call, conduct, sources in zip(calls, conducts, work.graph.sources, strict=True)
+    ]
+    decisions = [conduct.decision for conduct in conducts]
+    return make_plan(calls, work.graph, decisions, accesses, host.settings.max_concurrency)
+
+
+def _given(**arguments: Any) -> dict[str, Any]:
+    """A model gives only the fields that were set, so the settings fill in the others."""
+    return {
+        name: value.model_dump(exclude_unset=True) if isinstance(value, BaseModel) else value
+        for name, value in arguments.items()
+        if value is not None
+    }
+
+
+def _connect(
+    source: McpSource | None, settings: Settings, resources: ExitStack
+) -> tuple[list[AnyTool], dict[str, str]]:
+    """The tools of the MCP servers, and why any server has none."""
+    if not (configs := read_config(source) if source else None):
+        return [], {}
+    from toolsched.tools.mcp.servers import McpServers
+
+    if unknown := ", ".join(settings.mcp_overrides.keys() - configs.keys()):
+        raise ConfigError(f"mcp_overrides names {unknown}, which the MCP config does not have")
+    servers = McpServers(configs, settings.mcp_overrides)
+    resources.callback(servers.close)
+    return servers.tools, servers.failures
+
+
+def _with_built_ins(tools: list[AnyTool], settings: Settings, store: Store) -> list[AnyTool]:
+    for tool in tools:
+        if not isinstance(tool.spill, bool):
+            try:
+                check_cap(f"the spill cap of '{tool.name}'", tool.spill, store.root)
+            except ValueError as error:
+                raise ConfigError(str(error)) from None
+    if settings.spill.max_inline_bytes is not None:
+        tools = [*tools, read_spill_tool(store)]
+    return [*tools, Program(tools, settings.code_limits)] if settings.code_mode else tools
