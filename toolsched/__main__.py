@@ -1,0 +1,3 @@
+from toolsched.cli import main
+
+main()

@@ -1,0 +1,122 @@
+"""Reads a batch, or a provider message, from JSON or YAML at any fsspec location."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from toolsched import formats
+from toolsched.core.calls import Call
+from toolsched.core.errors import ConfigError
+from toolsched.core.graph import as_calls
+from toolsched.core.references import MAX_DEPTH
+from toolsched.core.text import describe, label
+from toolsched.spill.policy import SpillPolicy
+from toolsched.spill.store import store_at
+
+MAX_BYTES = 256 * 2**20
+_TOO_LARGE = "is larger than 256 MiB; split the batch"
+_FORMS = 'a list of calls, {"calls": [...]}, or an assistant message from a provider'
+
+
+def read_document(location: str, policy: SpillPolicy) -> Any:
+    """`-` is standard input."""
+    name = "standard input" if location == "-" else label(location, 200)
+    data = _read(location, name, policy)
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{name} {_TOO_LARGE}")
+    suffix = Path(location).suffix.lower()
+    is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and _starts_as_json(data))
+    try:
+        document = json.loads(data, object_pairs_hook=_unique) if is_json else _load_yaml(data)
+    except RecursionError:
+        raise ConfigError(f"{name} nests more than {MAX_DEPTH} deep") from None
+    except UnicodeError as error:
+        raise ConfigError(f"{name} is not in UTF-8; save it as that ({error})") from None
+    except ValueError as error:
+        why = error if data.strip() else "it is empty"
+        raise ConfigError(f"{name} is not valid {'JSON' if is_json else 'YAML'}: {why}") from None
+    if document is None:
+        raise ConfigError(f"{name} is empty; it should hold {_FORMS}")
+    return document
+
+
+def calls_in(document: Any) -> list[Call] | None:
+    """The calls of a batch, or `None` for a provider message."""
+    if isinstance(document, dict) and "calls" in document:
+        if others := ", ".join(label(str(key)) for key in document if key != "calls"):
+            raise ConfigError(f"a batch has no other key than 'calls', but this has {others}")
+        if not isinstance(document["calls"], list):
+            raise ConfigError("'calls' must be a list")
+        return as_calls(document["calls"])
+    if formats.is_message(document):
+        return None
+    if isinstance(document, list):
+        return as_calls(document)
+    raise ConfigError(f"the file should hold {_FORMS}")
+
+
+def _read(location: str, name: str, policy: SpillPolicy) -> bytes:
+    if location == "-":
+        return sys.stdin.buffer.read(MAX_BYTES + 1)
+    if "://" in location:
+        folder, _, file = location.rpartition("/")
+        store = store_at(folder, policy)
+        if store.size(file) > MAX_BYTES:
+            raise ConfigError(f"{name} {_TOO_LARGE}")
+        return b"".join(store.read_chunks(file))
+    try:
+        with Path(location).expanduser().open("rb") as file_:
+            return file_.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {name}: {error.strerror or describe(error)}") from None
+
+
+def _starts_as_json(data: bytes) -> bool:
+    return data.lstrip().startswith((b"{", b"["))
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A repeated key would silently drop a value."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        (key, _), *_ = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key '{label(key)}' appears twice in one object")
+    return found
+
+
+def _load_yaml(data: bytes) -> Any:
+    """YAML 1.2, where `no` is a string. Dates stay text too, as they would in JSON."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.constructor import SafeConstructor
+    from ruamel.yaml.error import YAMLError
+
+    class Constructor(SafeConstructor):
+        pass
+
+    Constructor.add_constructor("tag:yaml.org,2002:timestamp", Constructor.construct_yaml_str)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = Constructor
+    try:
+        documents = [each for each in yaml.load_all(data) if each is not None]
+    except YAMLError as error:
+        if mark := getattr(error, "problem_mark", None):
+            problem = label(str(getattr(error, "problem", "")), 200)
+            raise ValueError(f"{problem}: line {mark.line + 1} column {mark.column + 1}") from None
+        raise ValueError(" ".join(str(error).split())) from None
+    if len(documents) > 1:
+        raise ValueError(f"it holds {len(documents)} documents, and a batch is one")
+    if _expanded_size(documents, {}) > MAX_BYTES:
+        raise ValueError(f"with its aliases filled in, it {_TOO_LARGE}")
+    return documents[0] if documents else None
+
+
+def _expanded_size(value: Any, seen: dict[int, int]) -> int:
+    """About how many bytes a value would be as JSON, without spelling out its aliases."""
+    if not isinstance(value, dict | list):
+        return 10 + len(value) if isinstance(value, str) else 10
+    if id(value) not in seen:
+        items = value.values() if isinstance(value, dict) else value
+        seen[id(value)] = 10 + sum(_expanded_size(item, seen) for item in items)
+    return seen[id(value)]

@@ -1,0 +1,52 @@
+"""The `toolsched` command."""
+
+import logging
+import os
+import sys
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError
+
+from toolsched.cli import batches, records, servers
+from toolsched.cli.terminal import Notes, complain
+from toolsched.core.errors import ToolschedError
+
+app = App(
+    name="toolsched",
+    version=lambda: version("toolsched"),
+    help="""Run a language model's tool calls on Prefect, as fast as is safe.
+
+Mark functions in a module with `@tool`, and write a batch or save an assistant message. Then:
+
+    toolsched plan batch.json --tools mine.py
+    toolsched run batch.json --tools mine.py
+
+Settings come from flags, then `TOOLSCHED_*` variables, then `toolsched.toml`.
+Exit codes: 0; 1 if a call failed; 2 for bad input, when nothing has run.
+""",
+)
+spill = App(name="spill", help="Read, serve and expire spilled results.", sort_key=5)
+
+app.command(batches.run, sort_key=1)
+app.command(batches.plan, sort_key=2)
+app.command(batches.tools, sort_key=3)
+app.command(records.show, sort_key=4)
+app.command(servers.down, sort_key=7)
+app.command(servers.limits, sort_key=8)
+spill.command(records.cat)
+spill.command(records.prune)
+spill.command(servers.serve)
+app.command(spill)
+
+
+def main() -> None:
+    logging.getLogger("toolsched").addHandler(Notes())
+    logging.getLogger("toolsched").propagate = False
+    try:
+        sys.exit(app(exit_on_error=False, print_error=False, result_action="return_value"))
+    except (CycloptsError, ToolschedError) as error:
+        complain(str(error))
+        sys.exit(2)
+    except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,218 @@
+"""The commands that take tools: `run`, `plan` and `tools`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from toolsched.batchfile import calls_in, read_document
+from toolsched.cli.terminal import (
+    emit,
+    err,
+    glimpse,
+    out,
+    say,
+    status,
+    stdout_kept_clean,
+    table,
+)
+from toolsched.core.calls import Call, Result, has_failed
+from toolsched.core.diagram import mermaid as flowchart
+from toolsched.core.errors import ConfigError
+from toolsched.core.plan import Plan
+from toolsched.core.text import label, size_text, tally, to_json
+from toolsched.dispatch.host import OnResult
+from toolsched.run import Work
+from toolsched.scheduler import Scheduler, plan_of
+from toolsched.settings import load_settings
+from toolsched.tools.loading import load_tools
+
+File = Annotated[str, Parameter(allow_leading_hyphen=True)]
+Flag = Annotated[bool, Parameter(negative="", show_default=False)]
+
+
+@Parameter(name="*", negative="")
+@dataclass(kw_only=True)
+class Choices:
+    tools: list[str] = field(default_factory=list)
+    """A module name or a `.py` file with tools. Repeat it for more."""
+    mcp: Path | None = None
+    """A desktop client's JSON file of `mcpServers`."""
+    code_mode: bool | None = None
+    """Offer the tool `run_code`."""
+    max_concurrency: int | None = None
+    """The most calls that run at once; 10 by default."""
+    references: bool | None = None
+    """Follow `$from` in a provider message, as in a batch."""
+
+    def scheduler(self, on_result: OnResult | None = None) -> Scheduler:
+        return Scheduler(
+            load_tools(self.tools) if self.tools else None,
+            mcp=self.mcp,
+            code_mode=self.code_mode,
+            max_concurrency=self.max_concurrency,
+            references=self.references,
+            on_result=on_result,
+        )
+
+
+def run(
+    file: File,
+    /,
+    *,
+    choices: Choices | None = None,
+    scope: str | None = None,
+    batch_id: str | None = None,
+    json: Flag = False,
+    reply: Flag = False,
+) -> int:
+    """Run a batch, or the tool calls in a provider's message.
+
+    A batch is a list of calls, bare or under `calls`, in JSON or YAML:
+
+        [{"id": "a", "name": "read", "arguments": {"path": "notes.txt"}},
+         {"id": "b", "name": "count", "arguments": {"text": {"$from": "a"}}}]
+
+    With no Prefect server configured, a local one starts, and stays until `toolsched down`.
+
+    Args:
+        file: The batch or message: a path, a URL, or `-` for standard input.
+        scope: Share limits with the other batches of this scope; `none` shares nothing.
+        batch_id: Keep a record under this id. Run the same again to resume after a crash.
+        json: Print only the list of results, as JSON.
+        reply: Print only the messages that answer the provider's, as JSON.
+    """
+    from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+    choices = choices or Choices()
+    document, calls, work = _read(file, choices)
+    if json and reply:
+        raise ConfigError("choose one of --json and --reply")
+    if calls is not None and reply:
+        raise ConfigError("--reply answers a provider's message, and this is a batch; use --json")
+    if calls is None and batch_id:
+        raise ConfigError("--batch-id resumes a batch, and this is a provider's message")
+
+    columns = SpinnerColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    progress = Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
+    bar = progress.add_task("starting", total=len(work.requests))
+
+    def on_result(result: Result) -> None:
+        latest = f"{label(result.name, 30)} {label(result.id, 30)}: {result.status}"
+        progress.update(bar, advance=1, description=latest)
+
+    where: dict[str, Any] = {"scope": scope} if scope else {}
+    with stdout_kept_clean(), choices.scheduler(on_result) as scheduler:
+        if len(scheduler.tools) == sum(tool.name == "read_spill" for tool in scheduler.tools):
+            raise ConfigError("there are no tools; name some with --tools or --mcp")
+        with progress, scheduler.open(**where) as opened:
+            progress.update(bar, description=opened.url)
+            answer = scheduler.respond(document) if calls is None else None
+            results = (
+                answer.results if answer else scheduler.execute(calls or [], batch_id=batch_id)
+            )
+
+    if json:
+        emit(to_json([result.model_dump(mode="json") for result in results]))
+    elif answer and reply:
+        emit(to_json(answer.messages))
+    else:
+        _print_results(results)
+    (err if json or reply else out).print(f"Prefect UI: {opened.url}", soft_wrap=True)
+    return int(any(has_failed(result) for result in results))
+
+
+def plan(
+    file: File, /, *, choices: Choices | None = None, json: Flag = False, mermaid: Flag = False
+) -> None:
+    """Show what would overlap, and why. Runs nothing, and needs no server.
+
+    Args:
+        file: A batch or a provider's message, as for `run`.
+        json: Print the plan as JSON.
+        mermaid: Print the graph of waits as a Mermaid flowchart.
+    """
+    choices = choices or Choices()
+    *_, work = _read(file, choices)
+    with stdout_kept_clean(), choices.scheduler() as scheduler:
+        planned = plan_of(scheduler, work)
+        known = {tool.name for tool in scheduler.tools}
+        known |= {each["name"] for each in scheduler.definitions("anthropic")}
+    if json:
+        emit(to_json(planned.model_dump()))
+    elif mermaid:
+        numbers = {item.id: number for number, item in enumerate(planned.items)}
+        nodes = {
+            number: (f"{label(item.name)} {label(item.id)}", [numbers[i] for i in item.waits_for])
+            for number, item in enumerate(planned.items)
+        }
+        emit(flowchart(nodes))
+    else:
+        _print_plan(planned, known)
+
+
+def tools(*, choices: Choices | None = None, json: Flag = False) -> None:
+    """List each tool with its hints, and whether it may overlap other calls.
+
+    Args:
+        json: Print the list as JSON.
+    """
+    with stdout_kept_clean(), (choices or Choices()).scheduler() as scheduler:
+        found = scheduler.tools
+        items = scheduler.schedule([Call(id=tool.name, name=tool.name) for tool in found]).items
+    rows: list[dict[str, Any]] = [
+        {
+            "name": tool.name,
+            "hints": tool.hints.model_dump(),
+            "can_run_parallel": item.can_run_parallel,
+            "reason": item.reason,
+            "description": tool.description,
+        }
+        for tool, item in zip(found, items, strict=True)
+    ]
+    if json:
+        return emit(to_json(rows))
+    listing = table("Tool", "Overlaps", "Why", "Hints")
+    for row in rows:
+        hints = (f"{k}={str(v).lower()}" for k, v in row["hints"].items() if v is not None)
+        overlaps = "yes" if row["can_run_parallel"] else "no"
+        listing.add_row(label(row["name"], 100), overlaps, row["reason"], " ".join(hints))
+    return out.print(listing)
+
+
+def _read(file: str, choices: Choices) -> tuple[Any, list[Call] | None, Work]:
+    """The document, its calls unless it is a message, and the checked batch."""
+    settings = load_settings()
+    document = read_document(file, settings.spill)
+    if (calls := calls_in(document)) is None:
+        return document, None, Work.of_message(document, choices.references or settings.references)
+    return document, calls, Work.of_calls(calls)
+
+
+def _print_results(results: list[Result]) -> None:
+    listing = table("Call", "Tool", "Status", "Output")
+    for result in results:
+        listing.add_row(
+            label(result.id), label(result.name), status(result.status), glimpse(result.output)
+        )
+    out.print(listing)
+    say(f"\n{tally([result.status for result in results])}")
+    for result in results:
+        if spill := result.spill:
+            say(f"{label(result.id)} spilled {size_text(spill.size)}: {spill.url or spill.locator}")
+
+
+def _print_plan(planned: Plan, known: set[str]) -> None:
+    listing = table("Call", "Tool", "Runs", "Why", "Waits for")
+    for item in planned.items:
+        waits = [
+            label(id_)
+            + (f" (for {label(item.resources[id_], 200)})" if id_ in item.resources else "")
+            for id_ in item.waits_for
+        ]
+        runs = "parallel" if item.can_run_parallel else "exclusive"
+        reason = item.reason if item.name in known else f"{item.reason} (no such tool)"
+        listing.add_row(label(item.id), label(item.name), runs, reason, ", ".join(waits))
+    out.print(listing)
+    say("\nGroups: " + " then ".join(f"[{', '.join(map(label, g))}]" for g in planned.groups))
