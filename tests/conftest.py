@@ -1,0 +1,73 @@
+"""Every test runs against one real local Prefect server, which starts on first use.
+
+Each test has a scope of its own. Set TOOLSCHED_TEST_HOME to keep the server between test runs.
+"""
+
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.prefect_api import Api
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return  # an xdist worker inherits the environment
+    kept = os.environ.get("TOOLSCHED_TEST_HOME")
+    for name in list(os.environ):
+        if name.startswith(("PREFECT_", "TOOLSCHED_", "AWS_")):
+            del os.environ[name]
+    home = Path(kept or tempfile.mkdtemp(prefix="toolsched-"))
+    os.environ.update(
+        TOOLSCHED_HOME=str(home),
+        PREFECT_HOME=str(home / "client"),
+        PREFECT_SERVER_ANALYTICS_ENABLED="false",
+        DO_NOT_TRACK="1",
+        LANGSMITH_TRACING="false",
+        PYDANTIC_AI_NO_BANNER="1",
+        PYDANTIC_AI_NO_VERSION_CHECK="1",
+        AWS_ACCESS_KEY_ID="test",
+        AWS_SECRET_ACCESS_KEY="test",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+    )
+
+    def clean_up():
+        from toolsched.engine import local
+
+        local.stop(home)
+        shutil.rmtree(home, ignore_errors=True)
+
+    if not kept:
+        config.add_cleanup(clean_up)
+
+
+@pytest.fixture(autouse=True)
+def scope(monkeypatch):
+    """The default scope of the test's schedulers and commands."""
+    name = f"test-{uuid.uuid4().hex[:8]}"
+    monkeypatch.setenv("TOOLSCHED_SCOPE", name)
+    return name
+
+
+@pytest.fixture(scope="session")
+def home():
+    return Path(os.environ["TOOLSCHED_HOME"])
+
+
+@pytest.fixture(scope="session")
+def api(home):
+    """The local server's REST API."""
+    from toolsched.engine import local
+    from toolsched.settings import load_settings
+
+    with Api(local.ensure(load_settings(home=home)).api_url) as client:
+        yield client
