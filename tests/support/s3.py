@@ -1,0 +1,133 @@
+"""Real S3 servers on loopback, each with a bucket made: moto's and SeaweedFS."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tests.support.programs import require
+from tests.support.waiting import eventually
+
+BUCKET = "toolsched"
+KEY, SECRET, REGION = "test", "test", "us-east-1"
+
+
+@dataclass(frozen=True)
+class S3:
+    endpoint: str
+    prefix: str = "spills"
+
+    @property
+    def url(self):
+        return f"s3://{BUCKET}/{self.prefix}"
+
+    @property
+    def storage_options(self):
+        return {"endpoint_url": self.endpoint, "key": KEY, "secret": SECRET}
+
+    @property
+    def env(self):
+        """Points a subprocess's spills at this store, with the usual AWS variables."""
+        return {
+            "TOOLSCHED_SPILL__URL": self.url,
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": REGION,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    @cached_property
+    def client(self):
+        """A botocore client, to see the bucket without toolsched."""
+        return botocore.session.Session().create_client(
+            "s3",
+            REGION,
+            endpoint_url=self.endpoint,
+            aws_access_key_id=KEY,
+            aws_secret_access_key=SECRET,
+            config=Config(retries={"max_attempts": 0}, proxies={}),
+        )
+
+    def fresh(self):
+        """The same server, under a prefix that nothing has used."""
+        return replace(self, prefix=f"spills-{uuid.uuid4().hex[:8]}")
+
+    def keys(self):
+        """What is stored under the prefix, relative to it."""
+        listing = self.client.list_objects_v2(Bucket=BUCKET, Prefix=f"{self.prefix}/")
+        return [each["Key"].removeprefix(f"{self.prefix}/") for each in listing.get("Contents", [])]
+
+
+@contextmanager
+def moto_server():
+    (port,) = _free_ports(1)
+    command = [sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"]
+    with tempfile.TemporaryDirectory() as folder, _serving(command, port, folder) as s3:
+        yield s3
+
+
+@contextmanager
+def seaweedfs_server():
+    """Unlike moto, it checks credentials and signatures."""
+    weed = require("weed", "conda-forge's seaweedfs")
+    parts = ("s3", "master", "volume", "filer")
+    flags = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+    ports = dict(zip(flags, _free_ports(len(flags)), strict=True))
+    user = {
+        "name": "test",
+        "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "s3.json").write_text(json.dumps({"identities": [user]}))
+        command = [
+            *(weed, "-logtostderr", "server", f"-dir={folder}", "-s3", "-s3.config=s3.json"),
+            *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
+            *("-master.telemetry=false", "-master.peers=none", "-s3.port.iceberg=0"),
+            *("-master.volumeSizeLimitMB=256", "-volume.max=32", "-volume.minFreeSpace=0"),
+            *(f"-{part}.localSocket={folder}/{part}.sock" for part in ("s3", "filer")),
+            *(f"-{flag}={port}" for flag, port in ports.items()),
+        ]
+        with _serving(command, ports["s3.port"], folder) as s3:
+            yield s3
+
+
+@contextmanager
+def _serving(command, port, folder):
+    log = Path(folder, "server.log")
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
+    s3 = S3(f"http://127.0.0.1:{port}")
+
+    def takes_writes():
+        assert process.poll() is None, log.read_text(errors="replace")[-2000:]
+        with suppress(BotoCoreError, ClientError):
+            s3.client.create_bucket(Bucket=BUCKET)
+        with suppress(BotoCoreError, ClientError):
+            return s3.client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
+        return None
+
+    try:
+        eventually(takes_writes, timeout=120)
+        yield s3
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _free_ports(count):
+    """All are bound at once, so that they differ."""
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
