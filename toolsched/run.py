@@ -1,6 +1,7 @@
 """`Run`: one flow run and one log for any number of batches."""
 
 import asyncio
+import sys
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -116,13 +117,15 @@ class Run:
 
     def __enter__(self) -> Self:
         self._open(self._connect())
+        self._signals.enter_context(on_sigterm(sys.exit))
         self._make_current()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._close(error)
+        with self._signals:
+            self._close(error)
 
     async def __aenter__(self) -> Self:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()

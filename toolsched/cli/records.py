@@ -1,8 +1,11 @@
 """The commands that read and expire what runs leave behind: `show` and `spill cat|prune`."""
 
+import codecs
 import sys
 from contextlib import suppress
+from typing import Annotated
 
+from cyclopts import Parameter, validators
 from rich.text import Text
 
 from toolsched.cli.batches import Flag
@@ -16,7 +19,12 @@ from toolsched.spill.store import open_spill
 
 
 def show(
-    run: str | None = None, /, *, full: Flag = False, json: Flag = False, last: int = 20
+    run: str | None = None,
+    /,
+    *,
+    full: Flag = False,
+    json: Flag = False,
+    last: Annotated[int, Parameter(validator=validators.Number(gt=0))] = 20,
 ) -> None:
     """List the latest runs, or replay one from its log.
 
@@ -51,10 +59,10 @@ def cat(locator: str, /) -> None:
     """
     chunks = open_spill(locator, load_settings().spill)
     if sys.stdout.isatty():
-        emit(printable(b"".join(chunks).decode(errors="backslashreplace")))
-    else:
-        sys.stdout.buffer.writelines(chunks)
-        sys.stdout.flush()
+        texts = codecs.iterdecode(chunks, "utf-8", "backslashreplace")
+        chunks = (printable(text).encode() for text in texts)
+    sys.stdout.buffer.writelines(chunks)
+    sys.stdout.flush()
 
 
 def prune(*, older_than: str, dry_run: Flag = False) -> None:
@@ -68,7 +76,8 @@ def prune(*, older_than: str, dry_run: Flag = False) -> None:
     removed = pruning.prune(settings.home, settings.spill, age, dry_run=dry_run)
     for location in removed if dry_run else ():
         say(location)
-    say(f"{'Would remove' if dry_run else 'Removed'} {len(removed):,} files.")
+    files = f"{len(removed):,} file{'s' * (len(removed) != 1)}"
+    say(f"{'Would remove' if dry_run else 'Removed'} {files}.")
 
 
 def _list_runs(settings: Settings, last: int, json: bool) -> None:

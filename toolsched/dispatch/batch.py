@@ -7,23 +7,23 @@ task too, with its verdict as its whole body.
 
 import asyncio
 import contextvars
-import inspect
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from functools import partial
-from itertools import count
 from typing import Any
 
 from toolsched.core.admission import Admission, Moves
-from toolsched.core.calls import STOPPED, Call, Outcome, Request, Result
+from toolsched.core.calls import STOPPED, Outcome
 from toolsched.core.claims import Access
 from toolsched.core.edges import Edges
 from toolsched.core.text import describe, label
 from toolsched.dispatch import prepare
-from toolsched.dispatch.job import Job, Setup, new_job
-from toolsched.dispatch.nesting import ExclusiveUnderParallel, Parent, become_parent
+from toolsched.dispatch.delivery import Delivery
+from toolsched.dispatch.job import Job, Setup
+from toolsched.dispatch.nesting import ExclusiveUnderParallel
 from toolsched.dispatch.perform import CANCELLED, perform
+from toolsched.dispatch.program import run_program
 from toolsched.engine.hold import NoSlot, Straggler
 from toolsched.engine.limits import tag
 from toolsched.engine.task import submit_call
@@ -51,14 +51,12 @@ class Batch:
         self._submitted: set[Job] = set()
         self.cancelled: asyncio.Future[None] = self._loop.create_future()
         self._cancelled_at = 0.0
-        self._unfinished = 0
-        self._finished = asyncio.Event()
-        self._finished.set()
+        self._delivery = Delivery(setup)
         self._tasks: set[asyncio.Future[Any]] = set()
 
     def add(self, *jobs: Job) -> None:
         """Take the next jobs in serial order."""
-        self._count(len(jobs))
+        self._delivery.expect(len(jobs))
         self._inbox += jobs
         self._feed()
 
@@ -69,6 +67,10 @@ class Batch:
             task.cancel()
         self._apply(moves)
         self._feed()
+
+    def end_turn(self, job: Job) -> None:
+        self.stopped = True
+        self.stop(f"{job} {STOPPED}")
 
     def cancel(self) -> None:
         """Stop, and interrupt whatever is running."""
@@ -84,9 +86,9 @@ class Batch:
     async def finish(self) -> None:
         """Wait for every job's result. Cancelling this cancels the batch, and still waits."""
         interruption = None
-        while self._unfinished:
+        while not self._delivery.is_complete.is_set():
             try:
-                await self._finished.wait()
+                await self._delivery.is_complete.wait()
             except asyncio.CancelledError as error:
                 interruption = error
                 self.cancel()
@@ -113,7 +115,10 @@ class Batch:
                     self._wait(job, self._vet(job), then=self._feed)
                     return
             self._inbox.popleft()
-            self._submit(job, job.conduct.access(job.call.arguments if is_claimed else None))
+            if job.verdict and job.conduct.has_claims:
+                self._submit(job, Access())  # it will touch nothing, and need be no barrier
+            else:
+                self._submit(job, job.conduct.access(job.call.arguments if is_claimed else None))
 
     def _submit(self, job: Job, access: Access) -> None:
         if access.is_barrier:
@@ -248,44 +253,9 @@ class Batch:
         if job.verdict:
             return job.verdict
 
-        tool = job.conduct.tool
-        assert tool
-        job.entry.arguments = prepare.logged_arguments(job.call)
-        self._setup.lane.start(job.entry)
-        if isinstance(tool, Program):
-            fn = partial(self._run_program, job, tool)
-        else:
-            fn = tool.fn  # type: ignore[assignment]
-            become_parent(self._setup.scope, Parent(tool.name, job.conduct.exclusive, job.threads))
-        job.outcome = await perform(job, fn, self.cancelled, self._host.settings.grace_period)
-        if job.journal:  # before any later call starts, so that a resumed batch keeps its order
-            await in_thread(job.journal.finish, job.position, job.outcome)
-        return job.outcome
-
-    async def _run_program(self, job: Job, program: Program, /, **keywords: Any) -> Any:
-        """A program is a barrier in this batch, so a batch of its own may have the whole cap."""
-        batch, numbers = Batch(self._setup), count(1)
-
-        def dispatch(name: str, arguments: dict[str, Any]) -> asyncio.Future[Outcome]:
-            call = Call(id=f"{job.call.id[:100]}.{next(numbers)}", name=name, arguments=arguments)
-            sub_call = new_job(self._setup, Request(call), parent=job)
-            sub_call.watcher = self._loop.create_future()
-            batch.add(sub_call)
-            return asyncio.shield(sub_call.watcher)
-
-        try:
-            return await program.fn(dispatch, **keywords)
-        except asyncio.CancelledError:
-            batch.cancel()
-            raise
-        finally:
-            batch.stop("the program had ended")
-            try:
-                await batch.finish()
-            finally:
-                job.threads += [each.ended for each in batch.stragglers]
-                if batch.stopped:
-                    self._stop_after(job)
+        is_program = isinstance(job.conduct.tool, Program)
+        program = partial(run_program, self._setup, job, self) if is_program else None
+        return await perform(self._setup, job, self.cancelled, program)
 
     # From a task to a result.
 
@@ -296,44 +266,23 @@ class Batch:
         job.is_settled = True
         self._submitted.discard(job)
         outcome = job.outcome = job.outcome or job.verdict or _unaccounted(job, task)
-        entry = job.entry
-        entry.waited_for = [(each.entry.number, label(each.entry.id)) for each in job.upstream]
-        if not entry.started:
-            entry.arguments = prepare.logged_arguments(job.call)
-        result = self._setup.lane.settle(entry, outcome)
-        if job.watcher:  # a program has the value at once, however slow the store is
-            job.watcher.set_result(outcome)
-            job.forget()
-            self._count(-1)
-        elif result.done():
-            self._deliver(job, result.result())
-        else:
-            result.add_done_callback(
-                lambda _: notify(self._loop, lambda: self._deliver(job, result.result()))
-            )
+        self._delivery.send(job, outcome)
         job.keywords, job.upstream, job.needs = {}, [], []
 
         straggler = self._linger(job)
         if job.has_slot:
             self._setup.gate.leave(job.conduct.exclusive, straggler)
-        if job.stops and outcome.status == "ok":
-            self._stop_after(job)
+        if job.conduct.stops and outcome.status == "ok":
+            self.end_turn(job)
         self._apply(self._admission.settle(job, lingers=straggler is not None))
         self._feed()
-
-    def _stop_after(self, job: Job) -> None:
-        self.stopped = True
-        self.stop(f"'{label(job.call.id)}' ({label(job.entry.tool)}) {STOPPED}")
 
     def _linger(self, job: Job) -> Straggler | None:
         """If the tool is still running, keep the job's place until it ends."""
         ended = when_all(job.threads)
         if ended.done():
             return None
-        call = f"'{label(job.call.id)}' ({label(job.entry.tool)})"
-        complaint = (
-            f"it conflicts with {call}, which timed out or was cancelled and is still running"
-        )
+        complaint = f"it conflicts with {job}, which was given up on and is still running"
         overdue = self._loop.call_later(
             self._host.settings.grace_period,
             lambda: self._apply(self._admission.overdue(job, complaint)),
@@ -346,34 +295,6 @@ class Batch:
         ended.add_done_callback(lambda _: notify(self._loop, release))
         self.stragglers.append(Straggler(ended, job.conduct.exclusive, complaint))
         return self.stragglers[-1]
-
-    def _deliver(self, job: Job, result: Result) -> None:
-        job.result = result
-
-        def report(error: BaseException) -> None:
-            self._setup.warn(f"on_result raised {type(error).__name__}, which was ignored.")
-
-        def done(task: asyncio.Future[Any]) -> None:
-            if not task.cancelled() and (error := task.exception()):
-                report(error)
-            self._count(-1)
-
-        try:
-            returned = self._host.on_result(result) if self._host.on_result else None
-        except Exception as error:
-            returned = None
-            report(error)
-        if inspect.isawaitable(returned):
-            self._track(asyncio.ensure_future(returned)).add_done_callback(done)
-        else:
-            self._count(-1)
-
-    def _count(self, change: int) -> None:
-        self._unfinished += change
-        if self._unfinished:
-            self._finished.clear()
-        else:
-            self._finished.set()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._loop.create_task(work, context=self._context.copy())

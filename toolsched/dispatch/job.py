@@ -9,6 +9,7 @@ from uuid import uuid4
 
 from toolsched.core.calls import Call, Outcome, Request, Result
 from toolsched.core.graph import Graph
+from toolsched.core.text import label
 from toolsched.dispatch.host import Host
 from toolsched.engine.hold import Gate
 from toolsched.engine.runner import LoopFuture
@@ -48,12 +49,14 @@ class Job:
     has_slot: bool = False
     task: LoopFuture | None = None
     threads: list[Future[None]] = field(default_factory=list)  # the ends of its attempts
-    stops: bool = False
 
     outcome: Outcome | None = None
     is_settled: bool = False
     watcher: asyncio.Future[Outcome] | None = None
     result: Result | None = None
+
+    def __str__(self) -> str:
+        return f"'{label(self.entry.id)}' ({label(self.entry.tool)})"
 
     def forget(self) -> None:
         """Let go of the values. Prefect's contexts keep a job alive well past its batch."""
@@ -77,7 +80,7 @@ def new_job(setup: Setup, request: Request, parent: Job | None = None) -> Job:
         task_run_id=uuid4(),
         why=f"{'exclusive' if conduct.exclusive else 'parallel'}: {conduct.decision.reason}",
     )
-    job = Job(call, conduct, entry, stops=conduct.stops)
+    job = Job(call, conduct, entry)
     if not tool:
         job.verdict = Outcome.error(setup.host.toolbox.unknown(call.name), "UnknownTool")
     elif request.fault:

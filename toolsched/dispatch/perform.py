@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from toolsched.core.calls import Outcome
-from toolsched.dispatch.job import Job
+from toolsched.dispatch.job import Job, Setup
+from toolsched.dispatch.nesting import Parent, become_parent
+from toolsched.dispatch.prepare import logged_arguments
 from toolsched.engine.internals import count_another_attempt
-from toolsched.threads import when_all
+from toolsched.threads import in_thread, when_all
 from toolsched.tools.attempt import Attempt
 
 CANCELLED = "the batch was cancelled"
@@ -16,6 +18,23 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 2.0
 
 
 async def perform(
+    setup: Setup, job: Job, cancelled: asyncio.Future[None], program: Callable[..., Any] | None
+) -> Outcome:
+    """Log the start, run the tool, or `program` in its place, and record the end for resume."""
+    tool = job.conduct.tool
+    assert tool
+    job.entry.arguments = logged_arguments(job.call)
+    setup.lane.start(job.entry)
+    if not program:  # a program holds no slot for a nested batch to work under
+        become_parent(setup.scope, Parent(tool.name, job.conduct.exclusive, job.threads))
+    grace = setup.host.settings.grace_period
+    job.outcome = await _with_retries(job, program or tool.fn, cancelled, grace)
+    if job.journal:  # before any later call starts, so that a resumed batch keeps its order
+        await in_thread(job.journal.finish, job.position, job.outcome)
+    return job.outcome
+
+
+async def _with_retries(
     job: Job, fn: Callable[..., Any], cancelled: asyncio.Future[None], grace: float
 ) -> Outcome:
     tool = job.conduct.tool

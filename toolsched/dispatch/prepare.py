@@ -3,6 +3,7 @@
 Each step either leaves the job nearer to running or gives it a verdict.
 """
 
+import asyncio
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,7 +43,9 @@ async def vet(job: Job, before_call: BeforeCall) -> None:
             before_call(asked) if is_async(before_call) else await in_thread(before_call, asked)
         )
         answer = await answer if inspect.isawaitable(answer) else answer
-    except Exception as error:
+    except asyncio.CancelledError:
+        raise
+    except BaseException as error:
         answer = f"before_call raised {describe(error)}"
     job.is_vetted = True
     if answer is None or answer is True:

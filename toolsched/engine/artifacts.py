@@ -13,7 +13,8 @@ from toolsched.core.calls import Status
 from toolsched.core.diagram import mermaid
 from toolsched.core.text import label, printable, size_text, tally
 from toolsched.engine.flow import FlowRun
-from toolsched.runlog.lane import Entry
+from toolsched.runlog.durable import Part
+from toolsched.runlog.entry import Entry
 from toolsched.runlog.log import now
 from toolsched.spill.preview import clip
 from toolsched.spill.spiller import Saved
@@ -33,24 +34,25 @@ class Report:
         self._flow_run = flow_run
         self._began = now()
         self._lock = threading.Lock()
-        self._rows: list[tuple[Entry, Status, list[Saved]]] = []
+        self._rows: list[tuple[Entry, Status, Saved | None]] = []
 
     def warn(self, message: str) -> None:
         logger.warning("%s", printable(message))
         self._flow_run.log(logging.WARNING, clip(message, _PREVIEW_BYTES))
 
-    def publish(self, entry: Entry, status: Status, text: str, spills: list[Saved]) -> None:
+    def spilled(self, entry: Entry, part: Part, saved: Saved, preview: str) -> None:
+        key = re.sub(r"[^a-z0-9]+", "-", f"spill-{entry.tool[:40]}-{entry.id[:40]}".lower())
+        about = f"The {part} of {_code(entry.tool)}, call {_code(entry.id)}"
+        self._flow_run.attach(
+            key.strip("-"), _spill(part, saved, preview), about, entry.task_run_id
+        )
+
+    def settled(self, entry: Entry, status: Status, text: str, saved: Saved | None) -> None:
         if status in ("error", "interrupted"):
             self._flow_run.log(logging.ERROR, clip(text, _PREVIEW_BYTES), entry.task_run_id)
-        for saved in spills:
-            key = re.sub(r"[^a-z0-9]+", "-", f"spill-{entry.tool[:40]}".lower()).strip("-")
-            about = (
-                f"{size_text(saved.spill.size)} from {_code(entry.tool)}, call {_code(entry.id)}"
-            )
-            self._flow_run.attach(key, _spill(saved, text), about, entry.task_run_id)
         if entry.number <= _MOST_ROWS:
             with self._lock:
-                self._rows.append((entry, status, spills))
+                self._rows.append((entry, status, saved))
 
     def summarise(self, counts: Counter[Status]) -> None:
         if not self._rows:
@@ -72,7 +74,7 @@ class Report:
             parts.append(f"```mermaid\n{mermaid(nodes)}\n```")
         self._flow_run.attach("toolsched-summary", "\n\n".join(parts), tally(counts))
 
-    def _row(self, entry: Entry, status: Status, spills: list[Saved]) -> str:
+    def _row(self, entry: Entry, status: Status, saved: Saved | None) -> str:
         waited = [_code(id_) for _, id_ in entry.waited_for[:4]]
         if (more := len(entry.waited_for) - len(waited)) > 0:
             waited.append(f"{more} more")
@@ -82,14 +84,13 @@ class Report:
         if entry.started and entry.ended:
             start = f"{(entry.started - self._began).total_seconds():.2f} s"
             took = f"{(entry.ended - entry.started).total_seconds():.2f} s"
-        links = [
-            f"[{size_text(s.spill.size)}](<{s.link.url}>)" if s.link else size_text(s.spill.size)
-            for s in spills[:3]
-        ]
+        spill = size_text(saved.spill.size) if saved else ""
+        if saved and saved.link:
+            spill = f"[{spill}](<{saved.link.url}>)"
         call = ("↳ " if entry.parent else "") + _code(entry.id)
         result = f"{_MARKS[status]} {status}"
         cells = call, _code(entry.tool), result, entry.why, ", ".join(waited), start, took
-        return f"| {' | '.join(cells)} | {', '.join(links)} |"
+        return f"| {' | '.join(cells)} | {spill} |"
 
 
 def _edges(entry: Entry) -> list[int]:
@@ -97,13 +98,13 @@ def _edges(entry: Entry) -> list[int]:
     return waited or ([entry.parent.number] if entry.parent else [])
 
 
-def _spill(saved: Saved, text: str) -> str:
+def _spill(part: Part, saved: Saved, text: str) -> str:
     spill, link = saved.spill, saved.link
     size = size_text(spill.size)
     if not link:
         opening = f"**{size}.** No viewer serves this store; `toolsched spill cat` reads it."
     else:
-        opening = f"### [Open the whole result ({size})](<{link.url}>)"
+        opening = f"### [Open the whole {part} ({size})](<{link.url}>)"
         if link.expires:
             opening += f"\n\nThe link expires on {link.expires:%Y-%m-%d at %H:%M} UTC."
     facts = f"locator  {spill.locator}\nsize     {spill.size:,} bytes\nsha256   {spill.sha256}"

@@ -3,9 +3,10 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from toolsched.core.text import describe, to_json
 from toolsched.spill.store import CHUNK, Store
@@ -30,7 +31,7 @@ class LogWriter:
         self._path = home / self._name
         self._warn = warn
         self._lock = threading.Lock()
-        self._file = None
+        self._file: BinaryIO | None = None
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -48,16 +49,21 @@ class LogWriter:
             except OSError as error:
                 self._give_up(error)
 
-    def close(self, copy_to: Store | None) -> None:
+    def close(self) -> None:
         with self._lock:
-            file, self._file = self._file, None
-        if not file:
-            return
-        file.close()
-        if copy_to:
-            with self._path.open("rb") as log:
-                copy_to.write_chunks(self._name, iter(lambda: log.read(CHUNK), b""))
+            self._let_go()
+
+    def copy_to(self, store: Store) -> None:
+        """A log that could not be made, or was pruned meanwhile, has nothing to copy."""
+        with suppress(OSError), self._path.open("rb") as log:
+            store.write_chunks(self._name, iter(lambda: log.read(CHUNK), b""))
+
+    def _let_go(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError):  # it retries the write that has just failed
+                file.close()
 
     def _give_up(self, error: OSError) -> None:
-        self._file = None
+        self._let_go()
         self._warn(f"The run log cannot be written: {describe(error)}")

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from toolsched.runlog import resume
 from toolsched.runlog.log import now
 from toolsched.spill import locators
 from toolsched.spill.policy import SpillPolicy
-from toolsched.spill.store import Store
+from toolsched.spill.store import NotStored, Store
 
 _LOG = re.compile(r"runs/[0-9a-f-]+\.jsonl")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -41,9 +42,10 @@ def prune(home: Path, policy: SpillPolicy, age: timedelta, *, dry_run: bool = Fa
 
     cutoff, removed = now() - age, []
     for files in groups.values():
-        if all(place.modified(name) < cutoff for place, name in files):
-            for place, name in files:
-                if not dry_run:
-                    place.remove(name)
-                removed.append(place.locator(name))
+        with suppress(NotStored):  # another prune has got to them first
+            if all(place.modified(name) < cutoff for place, name in files):
+                for place, name in files:
+                    if not dry_run:
+                        place.remove(name)
+                    removed.append(place.locator(name))
     return removed

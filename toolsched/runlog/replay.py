@@ -1,7 +1,9 @@
 """Reads runs back from their logs."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, Field, PrivateAttr
 
 from toolsched.core.calls import Spill, Status
-from toolsched.core.errors import ConfigError
+from toolsched.core.errors import ConfigError, StoreError
 from toolsched.core.text import label
 from toolsched.runlog.log import VERSION
 from toolsched.spill.policy import SpillPolicy
@@ -34,15 +36,24 @@ class LoggedCall(BaseModel):
     _policy: SpillPolicy = PrivateAttr()
 
     def full_content(self) -> str:
-        """The whole text, whether it was spilled or inline."""
+        """The whole text, whether it was spilled or inline.
+
+        Raises:
+            StoreError: The spill has been pruned or changed, or its store does not answer.
+        """
         return self._read(self.spill) if self.spill else self.content
 
     def full_arguments(self) -> dict[str, Any]:
+        """The whole arguments, whether they were spilled or inline."""
         spill = self.arguments_spill
-        return dict(json.loads(self._read(spill)) if spill else self.arguments)  # type: ignore[arg-type]
+        whole: Any = json.loads(self._read(spill)) if spill else self.arguments
+        return dict(whole)
 
     def _read(self, spill: Spill) -> str:
-        return b"".join(open_spill(spill.locator, self._policy)).decode()
+        data = b"".join(open_spill(spill.locator, self._policy))
+        if hashlib.sha256(data).hexdigest() != spill.sha256:
+            raise StoreError(f"the spill at {spill.locator} has changed since it was written")
+        return data.decode()
 
 
 class LoggedRun(BaseModel):
@@ -59,7 +70,11 @@ class LoggedRun(BaseModel):
 
 def local_logs(home: Path) -> list[Path]:
     """Newest first."""
-    return sorted(home.glob("runs/*.jsonl"), key=lambda path: path.stat().st_mtime, reverse=True)
+    written = {}
+    for path in home.glob("runs/*.jsonl"):
+        with suppress(FileNotFoundError):  # pruned just now
+            written[path] = path.stat().st_mtime
+    return sorted(written, key=written.__getitem__, reverse=True)
 
 
 def find_run(run: str | None, home: Path, policy: SpillPolicy) -> LoggedRun:
@@ -73,16 +88,18 @@ def find_run(run: str | None, home: Path, policy: SpillPolicy) -> LoggedRun:
         _check_single(run, [path.stem for path in matches])
         return read_log(matches[0], policy)
     store = Store(policy)
-    names = (
-        [] if store.is_local else [n for n in store.names("runs") if n.startswith(f"runs/{run}")]
-    )
+    copies = [] if store.is_local else store.names("runs")
+    names = [name for name in copies if name.startswith(f"runs/{run}")]
     _check_single(run, [Path(name).stem for name in names])
     return _parse(b"".join(store.read_chunks(names[0])).splitlines(True), names[0], policy)
 
 
 def read_log(path: Path, policy: SpillPolicy) -> LoggedRun:
-    with path.open("rb") as lines:
-        return _parse(lines, path.name, policy)
+    try:
+        with path.open("rb") as lines:
+            return _parse(lines, path.name, policy)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _check_single(run: str, ids: list[str]) -> None:
@@ -101,13 +118,15 @@ def _parse(lines: Iterable[bytes], name: str, policy: SpillPolicy) -> LoggedRun:
         for event in events:
             if event["event"] == "end":
                 run |= {"state": event["state"], "ended": event["time"]}
-            else:
+            elif event["event"] in ("start", "settle"):  # a later release may add other events
                 moment = "started" if event["event"] == "start" else "ended"
                 calls.setdefault(event["number"], {}).update(event | {moment: event["time"]})
-        logged = LoggedRun.model_validate(run | {"calls": [calls[n] for n in sorted(calls)]})
+        # Sub-calls are numbered as they are made, and read best right after their program.
+        order = sorted(calls, key=lambda number: (calls[number].get("parent") or number, number))
+        logged = LoggedRun.model_validate(run | {"calls": [calls[number] for number in order]})
     except ConfigError:
         raise
-    except (StopIteration, KeyError, ValueError):
+    except (StopIteration, KeyError, TypeError, ValueError):
         raise ConfigError(f"{name} is not a toolsched run log") from None
     for call in logged.calls:
         call._policy = policy
@@ -121,11 +140,11 @@ def _events(lines: Iterable[bytes], name: str) -> Iterator[dict[str, Any]]:
             raise ConfigError(f"line {torn} of {name} is damaged")
         try:
             event = dict(json.loads(line))
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             torn = number  # no error if it is the last: the process died while writing it
             continue
         if event["v"] != VERSION:
             raise ConfigError(
-                f"{name} has format version {event['v']}; upgrade toolsched to read it"
+                f"{name} has format version {label(str(event['v']))}; upgrade toolsched to read it"
             )
         yield event

@@ -48,13 +48,16 @@ def shape(record: Record, shapers: Sequence[Shaper], warn: Callable[[str], None]
         try:
             # Each works on a copy, so one that fails halfway leaves no trace.
             arguments = copy.deepcopy(record.arguments)
-            shaped = shaper(record.model_copy(update={"arguments": arguments}))
-            record = Record(**vars(shaped))
+            shaped: object = shaper(record.model_copy(update={"arguments": arguments}))
+            if isinstance(shaped, Record):
+                record = Record(**vars(shaped))  # `model_copy` validates nothing
+                continue
+            fault = f"returned {type(shaped).__name__} instead of a Record"
         except BaseException as error:
             # Only the type: the message may quote what the shaper was there to hide.
-            failed = f"Shaper {number} failed with {type(error).__name__}"
-            if isinstance(shaper, _Required):
-                warn(f"{failed}. It is required, so the record is withheld.")
-                return record.model_copy(update={"arguments": {}, "content": WITHHELD})
-            warn(f"{failed}, and was passed over.")
+            fault = f"raised {type(error).__name__}"
+        if isinstance(shaper, _Required):
+            warn(f"Shaper {number} {fault}. It is required, so the record is withheld.")
+            return record.model_copy(update={"arguments": {}, "content": WITHHELD})
+        warn(f"Shaper {number} {fault}, and was passed over.")
     return record

@@ -42,14 +42,17 @@ def _as_one_spill(results: Sequence[Result], budget: int, spiller: Spiller) -> l
     whole = spiller.bound(joined, room, "batch", "result")
     if not whole.saved:
         return list(results)
-    rest = [_with(each, Bounded(note, whole.saved)) for each in results[1:]]
+    rest = [
+        each if len(utf8(each.output)) <= len(note) else _with(each, Bounded(note, whole.saved))
+        for each in results[1:]
+    ]
     return [_with(results[0], whole), *rest]
 
 
 def _with(result: Result, bounded: Bounded) -> Result:
     if not bounded.saved:
         return result
-    error = result.error and bounded.text
+    error = result.error and (bounded.text or _SEE_FIRST)
     return result.model_copy(
         update={"output": bounded.text, "error": error, "spill": bounded.spill}
     )

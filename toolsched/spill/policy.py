@@ -1,6 +1,7 @@
 """`SpillPolicy`: when a result spills, and where to."""
 
 import os
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -39,6 +40,16 @@ class SpillPolicy(BaseModel):
         return (
             locators.as_root(os.fspath(url)) if url and isinstance(url, str | os.PathLike) else url
         )
+
+    @field_validator("url")
+    @classmethod
+    def _holds_no_password(cls, url: str | None) -> str | None:
+        if url and re.search(r"://[^/@]*:[^/@]*@", url):
+            raise ValueError(
+                "a password here would be in every locator, which the model reads; "
+                "put it in storage_options"
+            )
+        return url
 
     @model_validator(mode="after")
     def _caps_hold_a_notice(self) -> Self:

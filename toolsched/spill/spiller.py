@@ -53,7 +53,7 @@ class Spiller:
         self._viewer_url = viewer_url
         self._warn = warn
         self._lock = threading.Lock()
-        self._by_digest: dict[str, Future[Saved | None]] = {}
+        self._by_digest: dict[tuple[str, bool], Future[Saved | None]] = {}
         self._resting_until = 0.0
         self._failing = False
 
@@ -72,7 +72,7 @@ class Spiller:
         digest = hashlib.sha256(data).hexdigest()
         mine: Future[Saved | None] = Future()
         with self._lock:
-            first = self._by_digest.setdefault(digest, mine)
+            first = self._by_digest.setdefault((digest, binary), mine)
         if first is not mine:
             return first.result()
         saved = None
@@ -81,21 +81,21 @@ class Spiller:
                 name = locators.new_name(self._run_id, call_id, label, binary=binary)
                 saved = self._write(name, data, digest)
         except StoreError as error:
-            self.failed(error)
+            self.failed("Large results stay inline", error)
         finally:
             if not saved:
-                del self._by_digest[digest]
+                del self._by_digest[digest, binary]
             mine.set_result(saved)
         return saved
 
-    def failed(self, error: StoreError) -> None:
+    def failed(self, consequence: str, error: StoreError) -> None:
         """Warn once for each spell of failures."""
         if isinstance(error, StoreTimeout):
             self._resting_until = time.monotonic() + _REST_SECONDS
         with self._lock:
             was_failing, self._failing = self._failing, True
         if not was_failing:
-            self._warn(f"Nothing can be spilled, so large results stay inline: {error}")
+            self._warn(f"{consequence}, because {error}")
 
     def _write(self, name: str, data: bytes, digest: str) -> Saved:
         self.store.write(name, data)

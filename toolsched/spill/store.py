@@ -1,10 +1,12 @@
 """Files under one fsspec root. Every operation ends, or raises `StoreError`, within a timeout."""
 
+import re
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +29,19 @@ class NotStored(StoreError):
     pass
 
 
+class _Pulse:
+    """When an operation last made progress. A large write may outlast the timeout, if it moves."""
+
+    def __init__(self) -> None:
+        self.beat()
+
+    def beat(self) -> None:
+        self._last = time.monotonic()
+
+    def silence(self) -> float:
+        return time.monotonic() - self._last
+
+
 class Store:
     """Names are relative to the root. Nothing is touched until the first operation."""
 
@@ -36,6 +51,8 @@ class Store:
         self.root = policy.url
         self.is_local = self.root.startswith("file://")
         self.is_s3 = self.root.startswith(("s3://", "s3a://"))
+        self._location: tuple[Any, str] | None = None
+        self._connecting = threading.Lock()
 
     def locator(self, name: str) -> str:
         return f"{self.root}/{name}"
@@ -46,21 +63,20 @@ class Store:
 
     def write_chunks(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
         """Write a new file. Chunks bound the memory it takes, and show that it makes progress."""
-        written = 0
+        pulse = _Pulse()
 
         def write(fs: Any, path: str) -> None:
-            nonlocal written
             file = self._create(fs, path, "xb" if self.is_local else "wb")
             try:
                 with file:
                     for chunk in chunks:
                         file.write(bytes(chunk))
-                        written += 1
+                        pulse.beat()
             except Exception:
-                spawn(fs.rm_file, path)  # a part of the file is of no use
+                spawn(_discard, fs, path, file)
                 raise
 
-        self._do(write, name, progress=lambda: written)
+        self._do(write, name, pulse)
 
     def claim(self, name: str, data: bytes) -> bool:
         """Create a small file unless it exists, and say whether this call created it."""
@@ -94,12 +110,24 @@ class Store:
 
     def names(self, folder: str) -> list[str]:
         """Every file under a folder."""
-        found = self._do(lambda fs, path: [p.removeprefix(path) for p in fs.find(path)], folder)
-        return [folder + rest for rest in found]
+        pulse = _Pulse()
+
+        def refuse(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise error
+
+        def walk(fs: Any, path: str) -> list[str]:
+            found = []
+            for parent, _, files in fs.walk(path, on_error=refuse):
+                found += [f"{folder}{parent.removeprefix(path)}/{file}" for file in files]
+                pulse.beat()
+            return sorted(found)
+
+        return self._do(walk, folder, pulse)
 
     def modified(self, name: str) -> datetime:
         when: datetime = self._do(lambda fs, path: fs.modified(path), name)
-        return when
+        return when.astimezone()
 
     def remove(self, name: str) -> None:
         def remove(fs: Any, path: str) -> None:
@@ -130,16 +158,18 @@ class Store:
         if not self.is_local:
             fs.makedirs(path.rpartition("/")[0], exist_ok=True)
             return fs.open(path, mode)
-        for folder in (Path(self._location[1]), Path(path).parent):
+        for folder in (Path(self._connect()[1]), Path(path).parent):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         file = fs.open(path, mode)
         Path(path).chmod(0o600)
         return file
 
-    @cached_property
-    def _location(self) -> tuple[Any, str]:
+    def _connect(self) -> tuple[Any, str]:
+        """The file system and the root's path in it. Some file systems dial out here."""
         import fsspec
 
+        if self._location:
+            return self._location
         options = self.policy.storage_options
         if self.is_s3:
             config = {
@@ -151,25 +181,44 @@ class Store:
             # A cached listing would hide what other processes write.
             options = {"use_listings_cache": False, **options}
             options["config_kwargs"] = config | options.get("config_kwargs", {})
-        fs, base = fsspec.url_to_fs(self.root, **options)
-        return fs, base.rstrip("/")
+        # Threads that set up one S3 client at once would each leave a session unclosed.
+        with self._connecting if self.is_s3 else nullcontext():
+            fs, base = fsspec.url_to_fs(self.root, **options)
+            if self.is_s3:
+                fs.connect()
+        self._location = fs, base.rstrip("/")
+        return self._location
 
-    def _do(
-        self, operation: Callable[[Any, str], T], name: str, progress: Callable[[], int] = int
-    ) -> T:
+    def _do(self, operation: Callable[[Any, str], T], name: str, pulse: _Pulse | None = None) -> T:
+        """Run on a daemon thread, which is left behind if it hangs: no timeout of theirs is sure."""
+        import fsspec
+
+        def work() -> T:
+            fs, base = self._connect()
+            pulse.beat()
+            return operation(fs, f"{base}/{name}")
+
+        pulse = pulse or _Pulse()
         try:
-            fs, base = self._location
-            future = spawn(operation, fs, f"{base}/{name}")
-            seen = progress()
-            while not wait([future], self.policy.timeout).done:
-                if seen == (seen := progress()):
-                    break
-            else:
-                return future.result()
+            # Importing a back end can take seconds, which are not the store's fault.
+            fsspec.get_filesystem_class(re.split("::|://", self.root)[0])
+            pulse.beat()
+            future = spawn(work)
+            while (left := self.policy.timeout - pulse.silence()) > 0:
+                if wait([future], left).done:
+                    return future.result()
         except Exception as error:
             kind = NotStored if isinstance(error, FileNotFoundError) else StoreError
-            raise kind(f"the store {self.root} failed ({describe(error)})") from error
+            why = label(describe(error), 500)
+            raise kind(f"the store {self.root} failed ({why})") from error
         raise StoreTimeout(f"the store {self.root} did not answer in {self.policy.timeout:g} s")
+
+
+def _discard(fs: Any, path: str, file: Any) -> None:
+    """A part of a file is of no use, and S3 bills for the parts of an unfinished upload."""
+    with suppress(Exception):
+        file.discard()
+    fs.rm_file(path)
 
 
 def store_at(location: str, policy: SpillPolicy) -> Store:

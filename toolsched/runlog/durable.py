@@ -1,0 +1,149 @@
+"""The durable copy of a call: shaped, then bounded, then logged and published.
+
+Nothing reaches the log or the publisher by another way, so what a shaper removes stays out.
+"""
+
+import json
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, Protocol
+
+from toolsched.core.calls import Status
+from toolsched.core.text import label, to_json, utf8
+from toolsched.runlog.entry import Entry
+from toolsched.runlog.log import LogWriter
+from toolsched.runlog.shapers import Record, Shaper, shape
+from toolsched.spill.policy import smallest_cap
+from toolsched.spill.preview import fits
+from toolsched.spill.spiller import Bounded, Saved, Spiller
+
+Part = Literal["result", "arguments", "data"]
+
+_LONGEST_ID = 500
+
+
+class Publisher(Protocol):
+    """Where the durable copy goes beside the log. Its methods return at once."""
+
+    def warn(self, message: str) -> None: ...
+    def spilled(self, entry: Entry, part: Part, saved: Saved, preview: str) -> None: ...
+    def settled(self, entry: Entry, status: Status, text: str, saved: Saved | None) -> None: ...
+
+
+class DurableCopy:
+    """Its methods may wait for a shaper or the store, and never raise."""
+
+    def __init__(
+        self,
+        run_id: str,
+        log: LogWriter,
+        spiller: Spiller,
+        shapers: Sequence[Shaper],
+        publisher: Publisher,
+    ) -> None:
+        self._run_id = run_id
+        self._log = log
+        self._spiller = spiller
+        self._cap = spiller.store.policy.max_inline_bytes
+        self._shapers = shapers
+        self._publisher = publisher
+        self._lock = threading.Lock()
+        self._warned: set[str] = set()
+
+    def is_quick(self, entry: Entry, text: str = "") -> bool:
+        """Whether a record needs neither a shaper nor the store."""
+        cap = entry.cap(self._cap)
+        is_small = cap is None or (fits(text, cap) and fits(entry.arguments, cap))
+        return is_small and not self._shapers
+
+    def start(self, entry: Entry) -> None:
+        assert entry.started
+        with self._warning_of_failure(entry):
+            arguments, _ = self._shape(entry, "start", "")
+            fields = _identity(entry) | self._arguments(entry, arguments)
+            self._log.write("start", entry.started, **fields)
+
+    def settle(
+        self, entry: Entry, status: Status, text: str, shown: Bounded | None, media: list[Saved]
+    ) -> None:
+        """`shown` is the model's copy of `text`, if that was bounded. It is reused if it can be."""
+        assert entry.ended
+        with self._warning_of_failure(entry):
+            arguments, content = self._shape(entry, "settle", text)
+            kept = self._bound(entry, content, entry.label, shown if content == text else None)
+            fields = _identity(entry) | ({} if entry.started else self._arguments(entry, arguments))
+            fields |= {"status": status, "content": kept.text, "spill": _pointer(kept)}
+            self._log.write("settle", entry.ended, **fields)
+
+            if kept.saved:
+                self._publisher.spilled(entry, "result", kept.saved, kept.text)
+            # Binary data cannot be shaped, so it is linked only while the kept text names it.
+            linked = [each for each in media if each.spill.locator in kept.text]
+            for saved in linked:
+                self._publisher.spilled(entry, "data", saved, "")
+            self._publisher.settled(
+                entry, status, kept.text, kept.saved or next(iter(linked), None)
+            )
+        entry.arguments = ""  # the run's summary keeps the entry, which must not keep these
+
+    def _shape(self, entry: Entry, event: Literal["start", "settle"], text: str) -> tuple[str, str]:
+        """The arguments, as JSON, and the content to keep."""
+        if not self._shapers:
+            return entry.arguments, text
+        record = Record(
+            event=event,
+            run_id=self._run_id,
+            call_id=entry.id,
+            parent_id=entry.parent.id if entry.parent else None,
+            tool=entry.tool,
+            arguments=json.loads(entry.arguments),
+            content=text,
+        )
+        record = shape(record, self._shapers, self._warn_once)
+        return to_json(record.arguments), record.content
+
+    def _bound(self, entry: Entry, text: str, kind: str, known: Bounded | None = None) -> Bounded:
+        cap = entry.cap(self._cap)
+        kept = known or self._spiller.bound(text, cap, entry.id, kind)
+        if cap and kept.saved and len(utf8(to_json(kept.text))) > 2 * cap:
+            # JSON spends six bytes on a control character, so such text gets a shorter preview.
+            cap = max(cap // 3, smallest_cap(self._spiller.store.root))
+            return self._spiller.bound(text, cap, entry.id, kind)
+        return kept
+
+    def _arguments(self, entry: Entry, arguments: str) -> dict[str, Any]:
+        kept = self._bound(entry, arguments, "args")
+        if not kept.saved:
+            return {"arguments": json.loads(arguments)}
+        self._publisher.spilled(entry, "arguments", kept.saved, kept.text)
+        return {"arguments": kept.text, "arguments_spill": _pointer(kept)}
+
+    def _warn_once(self, message: str) -> None:
+        with self._lock:
+            is_new = message not in self._warned
+            self._warned.add(message)
+        if is_new:
+            self._publisher.warn(message)
+
+    @contextmanager
+    def _warning_of_failure(self, entry: Entry) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # only its type is told: its message has not been shaped
+            self._publisher.warn(f"Call '{label(entry.id)}' was not logged: {type(error).__name__}")
+
+
+def _identity(entry: Entry) -> dict[str, Any]:
+    return {
+        "number": entry.number,
+        "id": entry.id[:_LONGEST_ID],
+        "tool": entry.tool[:_LONGEST_ID],
+        "parent": entry.parent.number if entry.parent else None,
+        "parent_id": entry.parent.id[:_LONGEST_ID] if entry.parent else None,
+    }
+
+
+def _pointer(kept: Bounded) -> dict[str, Any] | None:
+    """Without the link, which may be signed and so is a credential."""
+    return kept.spill.model_dump(exclude={"url"}) if kept.spill else None
