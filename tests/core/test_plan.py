@@ -136,8 +136,12 @@ def test_writes_wait_only_for_what_touches_their_files(tmp_path):
     calls = on("edit", a=tmp_path / "a", b=tmp_path / "b", a2=tmp_path / "a")
     calls += on("look", b2=tmp_path / "b", elsewhere=tmp_path / "c", folder=tmp_path)
     assert waits(*calls) == {
-        **{"a": [], "b": [], "a2": ["a"]},
-        **{"b2": ["b"], "elsewhere": [], "folder": ["a", "b", "a2"]},
+        "a": [],
+        "b": [],
+        "a2": ["a"],
+        "b2": ["b"],
+        "elsewhere": [],
+        "folder": ["a", "b", "a2"],
     }
     assert plan(*calls).items[2].resources == {"a": str(tmp_path.resolve() / "a")}
 

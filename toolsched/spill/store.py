@@ -190,21 +190,22 @@ class Store:
         return self._location
 
     def _do(self, operation: Callable[[Any, str], T], name: str, pulse: _Pulse | None = None) -> T:
-        """Run on a daemon thread, which is left behind if it hangs: no timeout of theirs is sure."""
+        """Run on a daemon thread, left behind if it hangs: no back end's timeout is sure."""
         import fsspec
+
+        progress = pulse or _Pulse()
 
         def work() -> T:
             fs, base = self._connect()
-            pulse.beat()
+            progress.beat()
             return operation(fs, f"{base}/{name}")
 
-        pulse = pulse or _Pulse()
         try:
             # Importing a back end can take seconds, which are not the store's fault.
             fsspec.get_filesystem_class(re.split("::|://", self.root)[0])
-            pulse.beat()
+            progress.beat()
             future = spawn(work)
-            while (left := self.policy.timeout - pulse.silence()) > 0:
+            while (left := self.policy.timeout - progress.silence()) > 0:
                 if wait([future], left).done:
                     return future.result()
         except Exception as error:
