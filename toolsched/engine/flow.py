@@ -23,7 +23,6 @@ from prefect.states import Cancelled, Completed, Failed, Running
 from toolsched.core.errors import ServerError
 from toolsched.core.text import printable
 from toolsched.engine import internals
-from toolsched.engine.runner import LoopTaskRunner
 from toolsched.engine.server import Server
 from toolsched.threads import spawn
 
@@ -60,7 +59,7 @@ class FlowRun:
         else:
             tags = TagsContext.get().current_tags
             run = server.ask(lambda c: c.create_flow_run(_FLOW, name, tags=tags, state=Running()))
-            self._context = internals.flow_context(_FLOW, run, server.client, LoopTaskRunner())
+            self._context = internals.flow_context(_FLOW, run, server.client)
         assert self._context.flow_run
         self.id = self._context.flow_run.id
         self.url = server.run_url(self.id)

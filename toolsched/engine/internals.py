@@ -21,16 +21,30 @@ from prefect.futures import PrefectFuture
 from prefect.results import ResultStore
 from prefect.settings import get_current_settings
 from prefect.task_engine import AsyncTaskRunEngine
-from prefect.task_runners import TaskRunner
+from prefect.task_runners import ThreadPoolTaskRunner
 
-_SILENT = logging.Logger("toolsched.silent", logging.CRITICAL + 1)
+
+class _FaultsOnly(logging.Logger):
+    """The engine's lines cost a log record each, and would say what the states say.
+
+    It also logs, and swallows, what a hook raises. That would be a fault of ours, and must be seen.
+    """
+
+    def isEnabledFor(self, level: int) -> bool:
+        return level >= logging.ERROR
+
+    def handle(self, record: logging.LogRecord) -> None:
+        if record.exc_info:
+            logging.getLogger("toolsched").handle(record)
+
+
+_ENGINE_LOGGER = _FaultsOnly("toolsched.engine")
 
 
 class _Engine(AsyncTaskRunEngine[..., Any]):
     late_tags: list[str]
 
-    # The engine's own lines cost a log record each, and would say what the states say.
-    logger = property(lambda self: _SILENT, lambda self, _: None)
+    logger = property(lambda self: _ENGINE_LOGGER, lambda self, _: None)
 
     async def begin_run(self) -> None:
         """The engine has just taken slots for the run's tags. These are shown, and take none."""
@@ -38,11 +52,22 @@ class _Engine(AsyncTaskRunEngine[..., Any]):
         self.task_run.tags = [*self.task_run.tags, *self.late_tags]
         await super().begin_run()
 
+    def _resolve_parameters(self) -> None:
+        """They hold no futures, and may hold a million items that Prefect would walk."""
+
     def _wait_for_dependencies(self) -> None:
         """Admission has waited. `wait_for` only draws edges, whatever states it holds."""
 
-    def handle_rollback(self, txn: Any) -> None:
-        """A call that has run stays run, even if the task around it fails."""
+    async def run_to_end(self) -> None:
+        """The function returns its final state, so there is no result to store or roll back."""
+        async with self.start():
+            try:
+                await self.set_state(await self.task.fn(**(self.parameters or {})))
+            except Exception as error:
+                return await self.handle_exception(error)
+            if self.state.is_completed():
+                return self._telemetry.end_span_on_success()
+            return self._telemetry.end_span_on_failure(self.state.message)
 
 
 async def run_task(
@@ -63,8 +88,7 @@ async def run_task(
     run.name = name
     engine = _Engine(task=task, parameters=parameters, task_run=run)
     engine.late_tags = late_tags
-    async with engine.start(), engine.run_context(), engine.transaction_context() as transaction:
-        await engine.call_task_fn(transaction)
+    await engine.run_to_end()
     return engine.state
 
 
@@ -74,15 +98,16 @@ def count_another_attempt() -> None:
         context.task_run.run_count += 1
 
 
-def flow_context(
-    flow: Flow[..., Any], run: FlowRun, client: SyncPrefectClient, runner: TaskRunner[Any]
-) -> FlowRunContext:
-    """What the flow engine would set up for a flow run, without its five further requests."""
+def flow_context(flow: Flow[..., Any], run: FlowRun, client: SyncPrefectClient) -> FlowRunContext:
+    """What the flow engine would set up for a flow run, without its five further requests.
+
+    The task runner is for tools that submit tasks of their own. Its threads end once it is dropped.
+    """
     return FlowRunContext(
         flow=flow,
         flow_run=run,
         client=client,
-        task_runner=runner,
+        task_runner=ThreadPoolTaskRunner().__enter__(),
         result_store=_unused_result_store(),
         persist_result=False,
     )

@@ -19,19 +19,6 @@ _MOST_EDGES = 500  # they travel in one event, whose size is limited
 _runner = LoopTaskRunner()
 
 
-class _Work:
-    """Prefect walks its parameters, and a plain object stops it from walking ours."""
-
-    __slots__ = ("perform", "persist", "resumed")
-
-    def __init__(
-        self, perform: Callable[[], Awaitable[Outcome]], persist: Callable[[], None], resumed: bool
-    ) -> None:
-        self.perform = perform
-        self.persist = persist
-        self.resumed = resumed
-
-
 def submit_call(
     perform: Callable[[], Awaitable[Outcome]],
     persist: Callable[[], None],
@@ -50,7 +37,7 @@ def submit_call(
     """
     return _runner.submit(
         _task(tool, tags),
-        {"call": _Work(perform, persist, resumed)},
+        {"perform": perform, "persist": persist, "resumed": resumed},
         wait_for[-_MOST_EDGES:],
         task_run_id=task_run_id,
         name=name,
@@ -74,11 +61,13 @@ def _task(tool: str | None, tags: tuple[str, ...]) -> Task[..., Any]:
     return task
 
 
-async def _call(call: _Work) -> State[Any]:
-    outcome = await call.perform()
+async def _call(
+    perform: Callable[[], Awaitable[Outcome]], persist: Callable[[], None], resumed: bool
+) -> State[Any]:
+    outcome = await perform()
     match outcome.status:
         case "ok":
-            return Completed(name="Resumed") if call.resumed else Completed()
+            return Completed(name="Resumed") if resumed else Completed()
         case "skipped":
             return Completed(name="Skipped", message=label(outcome.kind, 300))
         case "error":
@@ -90,4 +79,4 @@ async def _call(call: _Work) -> State[Any]:
 def _persistence_hook(*_: Any, **__: Any) -> None:
     context = TaskRunContext.get()
     assert context
-    context.parameters["call"].persist()
+    context.parameters["persist"]()
