@@ -1,0 +1,1 @@
+"""Measurements of speed and endurance. docs/performance.md has the method and the figures."""
