@@ -115,7 +115,8 @@ def _serving(command, port, folder):
         with suppress(BotoCoreError, ClientError):
             s3.client.create_bucket(Bucket=BUCKET)
         with suppress(BotoCoreError, ClientError):
-            return s3.client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
+            # SeaweedFS takes one write, then stalls the next until its volumes have grown.
+            return [s3.client.put_object(Bucket=BUCKET, Key=key, Body=b"ready") for key in "ab"]
         return None
 
     try:
