@@ -48,6 +48,7 @@ class Batch:
         self._barrier: Job | None = None
         self._verdicts: deque[Job] = deque()
         self._waiting: dict[Job, asyncio.Task[None]] = {}  # on the host, the lane or a slot
+        self._single_file = asyncio.Lock()
         self._submitted: set[Job] = set()
         self.cancelled: asyncio.Future[None] = self._loop.create_future()
         self._cancelled_at = 0.0
@@ -169,6 +170,8 @@ class Batch:
         except ExclusiveUnderParallel as error:
             job.verdict = Outcome.error(str(error), type(error).__name__)
         job.entry.slot_wait = time.monotonic() - began
+        async with self._single_file:  # or the first tool would wait for every task's set-up
+            await asyncio.sleep(0)
 
     def _wait(self, job: Job, step: Coroutine[Any, Any, None], then: Callable[[], None]) -> None:
         """Take a step that `stop` may cut short, and go on either way."""

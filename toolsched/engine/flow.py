@@ -111,6 +111,7 @@ class FlowRun:
         sent = -1
         while sent < (sent := self._sent) and not wait([self._sender], _PATIENCE_SECONDS).done:
             pass
+        internals.lull.flush()
 
     def _send_all(self) -> None:
         next_poll = time.monotonic() + _POLL_SECONDS
@@ -123,6 +124,7 @@ class FlowRun:
                 continue
             if request is None:
                 return
+            internals.lull.stir()
             self._send(request)
             self._sent += 1
 

@@ -6,14 +6,15 @@ import ssl
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from datetime import timedelta
+from functools import cache, partial
 from typing import Any, cast
 from uuid import UUID
 
 import httpx
 from prefect import Flow, Task
 from prefect.client.orchestration import PrefectClient, SyncPrefectClient
-from prefect.client.schemas.objects import FlowRun, State
+from prefect.client.schemas.objects import FlowRun, State, TaskRun
 from prefect.context import AsyncClientContext, FlowRunContext, TaskRunContext
 from prefect.events.worker import EventsWorker
 from prefect.filesystems import LocalFileSystem
@@ -22,6 +23,9 @@ from prefect.results import ResultStore
 from prefect.settings import get_current_settings
 from prefect.task_engine import AsyncTaskRunEngine
 from prefect.task_runners import ThreadPoolTaskRunner
+from prefect.utilities.engine import emit_task_run_state_change_event
+
+from toolsched.engine.lull import Lull
 
 
 class _FaultsOnly(logging.Logger):
@@ -39,6 +43,7 @@ class _FaultsOnly(logging.Logger):
 
 
 _ENGINE_LOGGER = _FaultsOnly("toolsched.engine")
+lull = Lull()
 
 
 class _Engine(AsyncTaskRunEngine[..., Any]):
@@ -51,6 +56,28 @@ class _Engine(AsyncTaskRunEngine[..., Any]):
         assert self.task_run
         self.task_run.tags = [*self.task_run.tags, *self.late_tags]
         await super().begin_run()
+
+    async def set_state(self, state: State[Any], force: bool = False) -> State[Any]:
+        """As Prefect does it, except that the event waits for a lull."""
+        run, last = self.task_run, self.state
+        assert run
+        state.state_details.task_run_id, state.state_details.flow_run_id = run.id, run.flow_run_id
+        if state.timestamp <= last.timestamp:  # the server keeps whichever is the latest
+            state.timestamp = last.timestamp + timedelta(microseconds=1)
+        changes: dict[str, Any] = {"state": state}
+        if state.is_running():
+            changes["run_count"] = run.run_count + 1
+        elif last.is_running():
+            seconds = state.timestamp.timestamp() - last.timestamp.timestamp()
+            changes |= {"end_time": state.timestamp, "total_run_time": timedelta(seconds=seconds)}
+        changes |= {"state_id": state.id, "state_type": state.type, "state_name": state.name}
+        vars(run).update(changes)
+        lull.defer(partial(self._emit, run.model_copy(), last, state))
+        self._telemetry.update_state(state)
+        return state
+
+    def _emit(self, run: TaskRun, last: State[Any], state: State[Any]) -> None:
+        self._last_event = emit_task_run_state_change_event(run, last, state, self._last_event)
 
     def _resolve_parameters(self) -> None:
         """They hold no futures, and may hold a million items that Prefect would walk."""
