@@ -9,8 +9,9 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from toolsched import formats
-from toolsched.core.calls import Reply, Result
+from toolsched.core.calls import Reply, Request, Result
 from toolsched.core.errors import ConfigError
+from toolsched.core.graph import link
 from toolsched.core.plan import Plan, make_plan
 from toolsched.dispatch.host import BeforeCall, Host, OnResult, Options
 from toolsched.run import Calls, Run, Work, current_run, follows_references, perform
@@ -214,6 +215,14 @@ class Scheduler:
             return await perform(run, work, options)
         async with self.open() as run:
             return await perform(run, work, options)
+
+
+async def run_requests(
+    scheduler: Scheduler, requests: list[Request], options: Options
+) -> tuple[list[Result], bool]:
+    """Run calls that an agent framework has already read from a message."""
+    graph = link([request.call for request in requests], references=False)
+    return await scheduler._perform(Work(requests, graph, references=False), options)
 
 
 def plan_of(scheduler: Scheduler, work: Work) -> Plan:

@@ -101,12 +101,14 @@ class Reply(BaseModel):
 class Request:
     """A call as a model wrote it. `fault` says why it cannot run, if it cannot.
 
-    A call of one of OpenAI's custom tools has `freeform` text instead of arguments.
+    A call of one of OpenAI's custom tools has `freeform` text instead of arguments. A call from an
+    agent framework may bring a `tool` that the scheduler does not have.
     """
 
     call: Call
     fault: str | None = None
     freeform: str | None = None
+    tool: Any = None
 
 
 @dataclass(frozen=True, slots=True)

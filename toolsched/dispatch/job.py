@@ -66,7 +66,7 @@ class Job:
 
 def new_job(setup: Setup, request: Request, parent: Job | None = None) -> Job:
     call = request.call
-    conduct = setup.host.toolbox.conduct(call)
+    conduct = setup.host.toolbox.conduct(call, request.tool)
     tool = conduct.tool
     if request.freeform is not None:
         names = list(tool.parameters.get("properties", ())) if tool else []

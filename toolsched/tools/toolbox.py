@@ -62,8 +62,8 @@ class Toolbox:
                 raise ConfigError(f"two tools are named '{tool.name}'; rename one with name=")
         self.by_alias = aliases(self.by_name, _LEGAL_NAME, r"[^A-Za-z0-9_-]")
 
-    def conduct(self, call: Call) -> Conduct:
-        tool = self.by_name.get(call.name) or self.by_alias.get(call.name)
+    def conduct(self, call: Call, tool: AnyTool | None = None) -> Conduct:
+        tool = tool or self.by_name.get(call.name) or self.by_alias.get(call.name)
         hints = override(tool.hints if tool else _UNDECLARED, call.hints)
         stops = call.stop_after or bool(tool and tool.stop_after)
         name = tool.name if tool else call.name
