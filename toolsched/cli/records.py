@@ -29,7 +29,7 @@ def show(
     """List the latest runs, or replay one from its log.
 
     Args:
-        run: The start of a run's id, or `latest`.
+        run: The start of a run's id, `latest`, or the path of a `.jsonl` log.
         full: Show spilled results and arguments whole.
         json: Print JSON.
         last: How many runs to list.
@@ -44,7 +44,7 @@ def show(
         except StoreError as error:
             err.print(printable(f"Only a preview of '{label(call.id)}': {error}"), soft_wrap=True)
     if json:
-        return emit(to_json(logged.model_dump(mode="json")))
+        return emit(logged.model_dump_json(ensure_ascii=True))  # safe in a terminal too
     say(f"Run {logged.id}, {_summary(logged)}\n{logged.url or ''}")
     for call in logged.calls:
         _print_call(call)
@@ -55,7 +55,7 @@ def cat(locator: str, /) -> None:
     """Print a spilled result whole. In a terminal, control characters are spelled out.
 
     Args:
-        locator: As the result's notice, its artifact or the run log gives it.
+        locator: As the result's notice, its artifact or the run log gives it, or a viewer's link.
     """
     chunks = open_spill(locator, load_settings().spill)
     if sys.stdout.isatty():

@@ -22,6 +22,7 @@ from toolsched.spill.spiller import Saved
 logger = logging.getLogger("toolsched")
 
 _PREVIEW_BYTES = 3000
+_HEAD_LINES, _TAIL_LINES = 12, 6
 _MOST_ROWS = 200
 _MOST_NODES = 60
 _MARKS: dict[Status, str] = {"ok": "✓", "error": "✗", "skipped": "○", "interrupted": "◐"}
@@ -41,11 +42,11 @@ class Report:
         self._flow_run.log(logging.WARNING, clip(message, _PREVIEW_BYTES))
 
     def spilled(self, entry: Entry, part: Part, saved: Saved, preview: str) -> None:
-        key = re.sub(r"[^a-z0-9]+", "-", f"spill-{entry.tool[:40]}-{entry.id[:40]}".lower())
+        kind = "spill" if part == "result" else part
+        key = re.sub(r"[^a-z0-9]+", "-", f"{kind}-{entry.tool[:40]}-{entry.id[:40]}".lower())
         about = f"The {part} of {_code(entry.tool)}, call {_code(entry.id)}"
-        self._flow_run.attach(
-            key.strip("-"), _spill(part, saved, preview), about, entry.task_run_id
-        )
+        markdown = _spill(part, saved, preview)
+        self._flow_run.attach(key.strip("-"), markdown, about, entry.task_run_id)
 
     def settled(self, entry: Entry, status: Status, text: str, saved: Saved | None) -> None:
         if status in ("error", "interrupted"):
@@ -59,13 +60,13 @@ class Report:
             return
         rows = sorted(self._rows, key=lambda row: row[0].number)
         table = [
-            "| Call | Tool | Result | Runs | Waited for | Start | Took | Spill |",
-            "|---|---|---|---|---|--:|--:|---|",
+            "| Call | Result | Runs | Waited for | Start | Took |",
+            "|---|---|---|---|--:|--:|",
             *(self._row(*row) for row in rows),
         ]
         if (more := counts.total() - len(rows)) > 0:
             table.append(f"\nThe run log has {more:,} more.")
-        parts = [f"### {tally(counts)}", "\n".join(table)]
+        parts = ["\n".join(table)]
         if 1 < len(rows) <= _MOST_NODES:
             nodes = {
                 e.number: (f"{_MARKS[status]} {label(e.tool, 30)} {label(e.id, 20)}", _edges(e))
@@ -75,22 +76,21 @@ class Report:
         self._flow_run.attach("toolsched-summary", "\n\n".join(parts), tally(counts))
 
     def _row(self, entry: Entry, status: Status, saved: Saved | None) -> str:
-        waited = [_code(id_) for _, id_ in entry.waited_for[:4]]
+        call = f"{'↳ ' if entry.parent else ''}{_code(entry.tool, 24)} {_code(entry.id, 16)}"
+        result = _unbroken(f"{_MARKS[status]} {status}")
+        if saved:
+            size = _unbroken(size_text(saved.spill.size))
+            result += f" [{size}](<{saved.link.url}>)" if saved.link else f" {size}"
+        waited = [_code(id_, 16) for _, id_ in entry.waited_for[:4]]
         if (more := len(entry.waited_for) - len(waited)) > 0:
-            waited.append(f"{more} more")
+            waited.append(_unbroken(f"+{more} more"))
         if entry.slot_wait >= 0.05:
-            waited.append(f"a slot ({entry.slot_wait:.2f} s)")
+            waited.append(_unbroken(f"a slot, {_duration(entry.slot_wait)}"))
         start = took = ""
         if entry.started and entry.ended:
-            start = f"{(entry.started - self._began).total_seconds():.2f} s"
-            took = f"{(entry.ended - entry.started).total_seconds():.2f} s"
-        spill = size_text(saved.spill.size) if saved else ""
-        if saved and saved.link:
-            spill = f"[{spill}](<{saved.link.url}>)"
-        call = ("↳ " if entry.parent else "") + _code(entry.id)
-        result = f"{_MARKS[status]} {status}"
-        cells = call, _code(entry.tool), result, entry.why, ", ".join(waited), start, took
-        return f"| {' | '.join(cells)} | {spill} |"
+            start = _duration((entry.started - self._began).total_seconds())
+            took = _duration((entry.ended - entry.started).total_seconds())
+        return f"| {' | '.join([call, result, entry.why, ' '.join(waited), start, took])} |"
 
 
 def _edges(entry: Entry) -> list[int]:
@@ -107,8 +107,26 @@ def _spill(part: Part, saved: Saved, text: str) -> str:
         opening = f"### [Open the whole {part} ({size})](<{link.url}>)"
         if link.expires:
             opening += f"\n\nThe link expires on {link.expires:%Y-%m-%d at %H:%M} UTC."
+    parts = [opening, _fence(_glance(text))] if text else [opening]
     facts = f"locator  {spill.locator}\nsize     {spill.size:,} bytes\nsha256   {spill.sha256}"
-    return f"{opening}\n\n{_fence(facts)}\n\n**Preview**\n\n{_fence(clip(text, _PREVIEW_BYTES))}"
+    return "\n\n".join([*parts, _fence(facts)])
+
+
+def _glance(text: str) -> str:
+    """The first and last lines, few enough to share a screen with what follows them."""
+    lines = clip(text, _PREVIEW_BYTES).rstrip("\n").split("\n")
+    if len(lines) > _HEAD_LINES + _TAIL_LINES + 1:
+        lines[_HEAD_LINES:-_TAIL_LINES] = ["[…]"]
+    return "\n".join(lines)
+
+
+def _duration(seconds: float) -> str:
+    return _unbroken(f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s")
+
+
+def _unbroken(text: str) -> str:
+    """The UI's table is narrow, and would wrap at every space."""
+    return text.replace(" ", "\N{NO-BREAK SPACE}")
 
 
 def _fence(text: str) -> str:
@@ -117,7 +135,7 @@ def _fence(text: str) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
-def _code(text: str) -> str:
+def _code(text: str, width: int = 40) -> str:
     """A code span for a table cell, with look-alikes for the two characters that would end it."""
-    shown = label(text, 40).replace("`", "'").replace("|", "¦")
+    shown = label(text, width).replace("`", "'").replace("|", "¦")
     return f"`{shown}`" if shown.strip() else ""

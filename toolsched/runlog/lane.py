@@ -118,9 +118,7 @@ class Lane:
         lines, stored = [outcome.text] if outcome.text else [], []
         for media in outcome.media:
             note = f"{label(media.mime_type)}, {len(media.data)} bytes"
-            if self._is_on and (
-                saved := self._spiller.save(media.data, call_id, kind, binary=True)
-            ):
+            if self._is_on and (saved := self._spiller.save(media.data, call_id, kind)):
                 stored.append(saved)
                 note += f", stored at {saved.spill.locator}"
             lines.append(f"[{note}]")

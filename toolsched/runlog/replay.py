@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, PrivateAttr
 from toolsched.core.calls import Spill, Status
 from toolsched.core.errors import ConfigError, StoreError
 from toolsched.core.text import label
-from toolsched.runlog.log import VERSION
+from toolsched.runlog.log import VERSION, log_name
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.store import Store, open_spill
 
@@ -28,7 +28,9 @@ class LoggedCall(BaseModel):
     status: Status = "interrupted"
     started: datetime | None = None
     ended: datetime | None = None
-    arguments: dict[str, Any] | str = Field(description="A preview, if they were spilled.")
+    arguments: dict[str, Any] | str = Field(
+        default_factory=dict, description="A preview, if they were spilled."
+    )
     arguments_spill: Spill | None = None
     content: str = ""
     spill: Spill | None = None
@@ -78,20 +80,25 @@ def local_logs(home: Path) -> list[Path]:
 
 
 def find_run(run: str | None, home: Path, policy: SpillPolicy) -> LoggedRun:
-    """The run whose id starts with `run`, here or in a remote store; by default the latest."""
-    logs = local_logs(home)
+    """A run from its log's path, or the start of its id, here or in a remote store.
+
+    By default, the latest run here.
+    """
+    if run and run.endswith(".jsonl"):
+        return read_log(Path(run), policy)
+    logs = {path.stem: path for path in local_logs(home)}
     if run is None:
         if not logs:
             raise ConfigError(f"no run has been logged in {home}")
-        return read_log(logs[0], policy)
-    if matches := [path for path in logs if path.stem.startswith(run)]:
-        _check_single(run, [path.stem for path in matches])
-        return read_log(matches[0], policy)
+        return read_log(next(iter(logs.values())), policy)
+    if found := _pick(run, logs):
+        return read_log(logs[found], policy)
     store = Store(policy)
     copies = [] if store.is_local else store.names("runs")
-    names = [name for name in copies if name.startswith(f"runs/{run}")]
-    _check_single(run, [Path(name).stem for name in names])
-    return _parse(b"".join(store.read_chunks(names[0])).splitlines(True), names[0], policy)
+    if found := _pick(run, (Path(name).stem for name in copies)):
+        lines = b"".join(store.read_chunks(log_name(found))).splitlines(keepends=True)
+        return _parse(lines, store.locator(log_name(found)), policy)
+    raise ConfigError(f"no run's id starts with '{label(run)}'; `toolsched show` lists them")
 
 
 def read_log(path: Path, policy: SpillPolicy) -> LoggedRun:
@@ -102,11 +109,13 @@ def read_log(path: Path, policy: SpillPolicy) -> LoggedRun:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _check_single(run: str, ids: list[str]) -> None:
-    if not ids:
-        raise ConfigError(f"no run's id starts with '{label(run)}'; `toolsched show` lists them")
-    if len(ids) > 1:
-        raise ConfigError(f"'{label(run)}' fits {len(ids)} runs, such as {', '.join(ids[:5])}")
+def _pick(start: str, ids: Iterable[str]) -> str | None:
+    """A whole id wins, as it is also the start of the ids of runs that joined its flow run."""
+    fitting = sorted(each for each in ids if each.startswith(start))
+    if len(fitting) > 1 and fitting[0] != start:
+        some = ", ".join(fitting[:5])
+        raise ConfigError(f"'{label(start)}' fits {len(fitting)} runs, such as {some}")
+    return fitting[0] if fitting else None
 
 
 def _parse(lines: Iterable[bytes], name: str, policy: SpillPolicy) -> LoggedRun:
@@ -136,6 +145,8 @@ def _parse(lines: Iterable[bytes], name: str, policy: SpillPolicy) -> LoggedRun:
 def _events(lines: Iterable[bytes], name: str) -> Iterator[dict[str, Any]]:
     torn = None
     for number, line in enumerate(lines, 1):
+        if line.isspace():
+            continue
         if torn:
             raise ConfigError(f"line {torn} of {name} is damaged")
         try:

@@ -37,9 +37,12 @@ class SpillPolicy(BaseModel):
     @field_validator("url", mode="before")
     @classmethod
     def _as_root(cls, url: Any) -> Any:
-        return (
-            locators.as_root(os.fspath(url)) if url and isinstance(url, str | os.PathLike) else url
-        )
+        url = os.fspath(url) if isinstance(url, os.PathLike) else url
+        if not url or not isinstance(url, str):
+            return url
+        if re.match(r"\w{2,}:(?!//)", url):  # it would quietly become a local folder
+            raise ValueError("a URL has two slashes after its protocol, as in s3://bucket/prefix")
+        return locators.as_root(url)
 
     @field_validator("url")
     @classmethod

@@ -1,4 +1,7 @@
-"""The head, the notice and the tail that stand in for a long text."""
+"""The head, the notice and the tail that stand in for a long text.
+
+Nothing here encodes more of a huge text than it shows.
+"""
 
 from toolsched.core.text import utf8
 
@@ -9,37 +12,27 @@ def fits(text: str, cap: int) -> bool:
     return len(text) <= cap and len(utf8(text)) <= cap
 
 
-def boundary(data: bytes, at: int, step: int) -> int:
-    """The nearest offset between two characters, going in the direction of `step`."""
-    while 0 <= at < len(data) and data[at] & 0xC0 == 0x80:
-        at += step
-    return max(at, 0)
-
-
 def notice_size(locator: str) -> int:
     return len(utf8(_notice(locator, _WIDEST_NUMBER, _WIDEST_NUMBER, _WIDEST_NUMBER)))
 
 
-def preview(data: bytes, cap: int, locator: str) -> str:
-    """At most `cap` bytes of `data`, notice included."""
-    size = len(data)
-    if size <= cap:
-        return data.decode()
-    room = cap - len(utf8(_notice(locator, size, size, size)))
-    head_end = boundary(data, room - room // 2, -1)
-    tail_start = boundary(data, size - room // 2, 1)
-    notice = _notice(locator, tail_start - head_end, size, head_end)
-    return data[:head_end].decode() + notice + data[tail_start:].decode()
+def preview(text: str, size: int, cap: int, locator: str) -> str:
+    """At most `cap` bytes, notice included, of a text whose `size` in bytes is more than that."""
+    head, tail = _ends(text, cap - len(utf8(_notice(locator, size, size, size))))
+    offset = len(utf8(head))
+    return head + _notice(locator, size - offset - len(utf8(tail)), size, offset) + tail
 
 
 def clip(text: str, cap: int) -> str:
-    """A short preview for people, without encoding more of a huge text than it shows."""
-    if fits(text, cap):
-        return text
-    half = cap // 2
-    head = utf8(text[:half])[:half].decode(errors="ignore")
-    tail = utf8(text[-half:])[-half:].decode(errors="ignore")
-    return f"{head}\n\n[…]\n\n{tail}"
+    """A preview for people, of about `cap` bytes."""
+    return text if fits(text, cap) else "\n[…]\n".join(_ends(text, cap))
+
+
+def _ends(text: str, room: int) -> tuple[str, str]:
+    """The whole characters that fit in half the room at each end."""
+    half = max(room // 2, 1)
+    head, tail = utf8(text[:half])[:half], utf8(text[-half:])[-half:]
+    return head.decode(errors="ignore"), tail.decode(errors="ignore")
 
 
 def _notice(locator: str, omitted: int, size: int, offset: int) -> str:

@@ -7,7 +7,6 @@ from pydantic import Field
 
 from toolsched.core.errors import ToolError
 from toolsched.spill import locators
-from toolsched.spill.preview import boundary
 from toolsched.spill.search import search
 from toolsched.spill.store import NotStored, Store
 from toolsched.tools.render import Rendered
@@ -66,8 +65,15 @@ def read_spill_tool(store: Store) -> AnyTool:
 def _page(store: Store, name: str, size: int, offset: int, most: int) -> tuple[str, int, int]:
     """Whole characters from `offset` on, at least one of them, with their range of bytes."""
     data = store.read(name, offset, min(size, offset + most + 2 * _LONGEST_CHARACTER))
-    start = boundary(data, 0, 1)
-    end = boundary(data, min(start + most, len(data)), -1)
+    start = _boundary(data, 0, 1)
+    end = _boundary(data, min(start + most, len(data)), -1)
     if end <= start:
-        end = boundary(data, min(start + 1, len(data)), 1)
+        end = _boundary(data, min(start + 1, len(data)), 1)
     return data[start:end].decode(), offset + start, offset + end
+
+
+def _boundary(data: bytes, at: int, step: int) -> int:
+    """The nearest offset between two characters, going in the direction of `step`."""
+    while 0 <= at < len(data) and data[at] & 0xC0 == 0x80:
+        at += step
+    return max(at, 0)

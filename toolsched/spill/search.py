@@ -28,11 +28,13 @@ def search(read: ReadPage, size: int, pattern: str, offset: int, room: int) -> t
     compiled, deadline = _compile(pattern), time.monotonic() + _SEARCH_SECONDS
     lines: list[str] = []
     while offset < size and time.monotonic() < deadline:
-        text, offset, end = read(offset, _WINDOW)
-        cut = len(text) if end == size else text.rfind("\n") + 1 or len(text) - _OVERLAP
-        counted = 0
-        for start, excerpt in _matches(compiled, text, cut):
-            offset, counted = offset + len(utf8(text[counted:start])), start
+        # What precedes the offset is read too: `^`, `\b` and the first excerpt depend on it.
+        text, start, end = read(max(0, offset - _CONTEXT), _WINDOW)
+        first = len(utf8(text)[: max(0, offset - start)].decode(errors="ignore"))
+        cut = len(text) if end == size else text.rfind("\n", first) + 1 or len(text) - _OVERLAP
+        offset, counted = start, 0
+        for at, excerpt in _matches(compiled, text, first, cut):
+            offset, counted = offset + len(utf8(text[counted:at])), at
             line = utf8(f"{offset}: {excerpt}")
             if lines and len(line) >= room:
                 return "\n".join(lines), offset
@@ -42,10 +44,12 @@ def search(read: ReadPage, size: int, pattern: str, offset: int, room: int) -> t
     return "\n".join(lines) or "No match.", offset
 
 
-def _matches(compiled: "regex.Pattern[str]", text: str, cut: int) -> Iterator[tuple[int, str]]:
-    """Each match that starts before `cut`, with the text around it on its line."""
+def _matches(
+    compiled: "regex.Pattern[str]", text: str, first: int, cut: int
+) -> Iterator[tuple[int, str]]:
+    """Each match that starts from `first` up to `cut`, with the text around it on its line."""
     try:
-        for match in compiled.finditer(text, timeout=_MATCH_SECONDS, concurrent=True):
+        for match in compiled.finditer(text, first, timeout=_MATCH_SECONDS, concurrent=True):
             start, stop = match.start(), min(match.end(), match.start() + _CONTEXT)
             if start >= cut:
                 return

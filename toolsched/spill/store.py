@@ -58,10 +58,9 @@ class Store:
         return f"{self.root}/{name}"
 
     def write(self, name: str, data: bytes) -> None:
-        view = memoryview(data)
-        self.write_chunks(name, (view[at : at + CHUNK] for at in range(0, len(data), CHUNK)))
+        self.write_chunks(name, (data[at : at + CHUNK] for at in range(0, len(data), CHUNK)))
 
-    def write_chunks(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+    def write_chunks(self, name: str, chunks: Iterable[bytes]) -> None:
         """Write a new file. Chunks bound the memory it takes, and show that it makes progress."""
         pulse = _Pulse()
 
@@ -70,7 +69,7 @@ class Store:
             try:
                 with file:
                     for chunk in chunks:
-                        file.write(bytes(chunk))
+                        file.write(chunk)
                         pulse.beat()
             except Exception:
                 spawn(_discard, fs, path, file)
@@ -231,11 +230,18 @@ def store_at(location: str, policy: SpillPolicy) -> Store:
 
 
 def open_spill(locator: str, policy: SpillPolicy) -> Iterator[bytes]:
-    """The content of a spill in whichever store its locator names."""
-    if not (parts := locators.split(locator)):
-        raise ConfigError(f"'{label(locator, 200)}' is not the locator of a spill")
+    """The content of a spill, from the store that its locator names or else from the policy's.
+
+    Names are unique across stores, so a store that was moved still opens, as does a viewer's link.
+    """
+    if not (parts := locators.split(locator.strip())):
+        raise ConfigError(
+            f"'{label(locator, 200)}' is not the locator of a spill; "
+            "copy it whole from the result's notice, its artifact or the run log"
+        )
     root, name = parts
-    try:
-        return store_at(root, policy).read_chunks(name)
-    except NotStored:
-        raise NotStored(f"there is no spill at {locator}; it may have been pruned") from None
+    is_elsewhere = root != policy.url and not root.startswith(("http://", "https://"))
+    for store in [store_at(root, policy), Store(policy)] if is_elsewhere else [Store(policy)]:
+        with suppress(NotStored):
+            return store.read_chunks(name)
+    raise NotStored(f"there is no spill at {locator}; it may have been pruned")
