@@ -5,8 +5,8 @@ from typing import Any
 
 from toolsched import formats
 from toolsched.core.calls import Request
-from toolsched.core.text import describe
-from toolsched.formats.common import Format, StreamReader
+from toolsched.core.text import describe, label
+from toolsched.formats.common import Format, StreamReader, field
 from toolsched.threads import in_thread
 
 Events = AsyncIterable[Any] | Iterable[Any]
@@ -19,11 +19,8 @@ class MessageStream:
         self.format: Format = formats.by_name("openai-chat")  # until an event tells
         self.is_whole = False
         self.cause: Exception | None = None
+        self.fault = "it held no event from OpenAI, Anthropic or Gemini"
         self._events = events
-
-    @property
-    def fault(self) -> str:
-        return describe(self.cause) if self.cause else "it ended before its message did"
 
     async def __aiter__(self) -> AsyncIterator[Request]:
         reader: StreamReader | None = None
@@ -31,13 +28,26 @@ class MessageStream:
             async for event in _each(self._events):
                 if not reader and (found := formats.of_event(event)):
                     self.format, reader = found, found.Stream()
+                    self.fault = "it ended before its message did"
+                if (complaint := _complaint(event)) is not None:
+                    self.fault = f"the provider says: {label(str(complaint), 500)}"
+                    break
                 for request in reader.feed(event) if reader else ():
                     yield request
+            else:
+                self.is_whole = bool(reader and reader.ended)
         except Exception as error:
-            self.cause = error
-        self.is_whole = bool(reader and reader.ended and not self.cause)
+            self.cause, self.fault = error, describe(error)
         for request in reader.rest() if reader else ():
             yield request
+
+
+def _complaint(event: Any) -> Any:
+    """What an error event says. The SDKs raise for some of these, and pass others on."""
+    error = field(field(event, "response") or event, "error")
+    if error or field(event, "type") == "error":
+        return field(error or event, "message") or error or event
+    return None
 
 
 async def _each(events: Events) -> AsyncIterator[Any]:

@@ -29,7 +29,7 @@ def is_message(message: Any) -> bool:
 
 
 def of_message(message: Any) -> Format:
-    if not is_message(message):
+    if message != [] and not is_message(message):
         raise PlanError(
             f"this {type(message).__name__} is not an assistant message or a response from "
             "OpenAI, Anthropic or Gemini"

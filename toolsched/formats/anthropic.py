@@ -19,8 +19,8 @@ def _blocks(message: Any) -> Any:
 
 
 def owns(message: Any) -> bool:
-    kinds = [field(block, "type") for block in _blocks(message)]
-    return "tool_use" in kinds or "text" in kinds
+    kinds = (common.text(field(block, "type")) for block in _blocks(message))
+    return any(kind.endswith(("tool_use", "thinking")) or kind == "text" for kind in kinds)
 
 
 def requests(message: Any) -> list[Request]:

@@ -79,7 +79,8 @@ def freeform(id_: Any, name: Any, source: Any, *, cut_off: bool = False) -> Requ
 
 
 def schema(tool: AnyTool) -> Json:
-    return {"type": "object", **copy.deepcopy(tool.parameters)}
+    """Providers insist on both of these members, which JSON Schema does not."""
+    return {"type": "object", "properties": {}, **copy.deepcopy(tool.parameters)}
 
 
 def output(result: Result) -> str:

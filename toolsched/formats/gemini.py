@@ -7,6 +7,8 @@ from toolsched.formats import common
 from toolsched.formats.common import Answers, Json, field, first, items
 from toolsched.tools.tool import AnyTool
 
+_IN_PIECES = "the arguments came in pieces; turn off stream_function_call_arguments"
+
 
 def definition(name: str, tool: AnyTool) -> Json:
     schema = common.schema(tool)
@@ -16,18 +18,25 @@ def definition(name: str, tool: AnyTool) -> Json:
 def owns(message: Any) -> bool:
     is_candidate = field(field(message, "content"), "parts") is not None
     members = ("candidates", "parts", "promptFeedback", "prompt_feedback")
-    return is_candidate or field(message, *members) is not None
+    is_parts = any(_call(part) is not None for part in items(message))
+    return is_candidate or is_parts or field(message, *members) is not None
+
+
+def _call(part: Any) -> Any:
+    return field(part, "functionCall", "function_call")
 
 
 def requests(message: Any) -> list[Request]:
     candidate = first(message, "candidates") or message
-    parts = items(field(candidate, "content") or candidate, "parts")
-    calls = (field(part, "functionCall", "function_call") for part in parts)
-    return [
-        common.request(field(call, "id"), field(call, "name"), field(call, "args"))
-        for call in calls
-        if call is not None
-    ]
+    parts = items(field(candidate, "content") or candidate, "parts") or items(message)
+    # A part without a name only continues an earlier call.
+    return [_request(call) for call in map(_call, parts) if field(call, "name") is not None]
+
+
+def _request(call: Any) -> Request:
+    request = common.request(field(call, "id"), field(call, "name"), field(call, "args"))
+    is_piece = field(call, "willContinue", "will_continue", "partialArgs", "partial_args")
+    return Request(request.call, _IN_PIECES) if is_piece else request
 
 
 def answer(answers: Answers) -> list[Json]:
@@ -40,10 +49,10 @@ def _response(request: Request, result: Result) -> Json:
     response: Json = {"name": request.call.name, "response": {key: common.output(result)}}
     if result.id:
         response["id"] = result.id
-    if result.images:
+    if images := [image for image in result.images if image.mime_type != "image/gif"]:
         response["parts"] = [
             {"inlineData": {"mimeType": image.mime_type, "data": common.encoded(image)}}
-            for image in result.images
+            for image in images
         ]
     return response
 

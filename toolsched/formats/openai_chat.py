@@ -19,12 +19,13 @@ def definition(name: str, tool: AnyTool) -> Json:
 
 def owns(message: Any) -> bool:
     is_choice = field(field(message, "message"), "role") is not None
-    return is_choice or field(message, "choices", "tool_calls") is not None
+    is_calls = any(field(call, "function", "custom") for call in items(message))
+    return is_choice or is_calls or field(message, "choices", "tool_calls") is not None
 
 
 def requests(message: Any) -> list[Request]:
     choice = first(message, "choices") or message
-    calls = items(field(choice, "message") or choice, "tool_calls")
+    calls = items(field(choice, "message") or choice, "tool_calls") or items(message)
     cut_short = field(choice, "finish_reason") in _CUT_SHORT
     return [_request(call, cut_short and call is calls[-1]) for call in calls]
 

@@ -23,13 +23,19 @@ def definition(name: str, tool: AnyTool) -> Json:
 def owns(message: Any) -> bool:
     kinds = (field(item, "type") for item in items(message) or [message])
     is_output = any(kind in (*_CALLS, "reasoning") for kind in kinds)
-    is_text_output = any(field(item, "type") == "message" for item in items(message))
-    return is_output or is_text_output or isinstance(field(message, "output"), list)
+    is_other_output = any(map(_is_text_or_hosted, items(message)))
+    return is_output or is_other_output or isinstance(field(message, "output"), list)
+
+
+def _is_text_or_hosted(item: Any) -> bool:
+    kind = common.text(field(item, "type"))
+    return kind == "message" or (kind.endswith("_call") and field(item, "status") is not None)
 
 
 def requests(message: Any) -> list[Request]:
     output = items(message, "output") or items(message) or [message]
-    return [_request(item) for item in output if field(item, "type") in _CALLS]
+    calls = (item for item in output if field(item, "type") in _CALLS)
+    return [_request(call, field(call, "status") == "in_progress") for call in calls]
 
 
 def _request(item: Any, cut_off: bool = False) -> Request:
