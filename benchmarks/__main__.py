@@ -1,0 +1,99 @@
+"""`make bench`: prints Markdown tables, and each target with whether it is met."""
+
+import operator
+from pathlib import Path
+from typing import Literal, get_args
+
+import cyclopts
+
+from benchmarks import chart as charts
+from benchmarks import scale, startup
+from benchmarks.bench_server import fresh_server
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.race import race
+from benchmarks.workloads import WORKLOADS
+
+Part = Literal["race", "scale", "startup"]
+
+_US, _RIVAL = "toolsched", "Pydantic AI on Prefect"
+_BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+
+
+def _table(header, rows):
+    for cells in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(cells), "|")
+    print(flush=True)
+
+
+def _race(rounds, chart):
+    with fresh_server() as server:
+        scores = race(server, CONTESTANTS, WORKLOADS, rounds)
+    rows = [["Critical path", *(f"{each.critical_path:,}" for each in WORKLOADS.values()), ""]]
+    for who in CONTESTANTS:
+        faults = sorted({fault for what in WORKLOADS for fault in scores[who, what].faults})
+        cells = (f"{scores[who, what].ms:,.0f}" for what in WORKLOADS)
+        rows.append([who, *cells, f"no: {', '.join(faults)}" if faults else "yes"])
+    _table(["Median ms", *WORKLOADS, "Safe?"], rows)
+    if chart:
+        charts.draw(scores, chart)
+
+    def lead(what, peers):
+        return min(scores[who, what].ms for who in peers) / scores[_US, what].ms
+
+    peers = [who for who in CONTESTANTS if who != _US]
+    for what, target in {"W1": 4, "W3": 1.25, "W4": 1.25}.items():
+        yield f"{what}: times faster than {_RIVAL}", lead(what, [_RIVAL]), "at least", target
+    per_call = scores[_US, "W1"].cpu_ms / len(WORKLOADS["W1"].calls)
+    yield "W1: client CPU a call, in ms", per_call, "at most", 7
+    for what in ("W2 open", "W3 open"):
+        ratio = scores[_US, what].ms / WORKLOADS[what].critical_path
+        yield f"{what}: times the critical path", ratio, "at most", 1.15
+    orderly = [who for who in peers if not scores[who, "W4"].faults]
+    yield "Claims: times faster than any safe peer", lead("Claims", orderly), "at least", 6
+    yield "Stream: times sooner than any peer", lead("Stream", peers), "at least", 1.4
+
+
+def _scale():
+    found = scale.measure()
+    rows = [
+        [f"{shape}, {step}", *(f"{seconds:.3g} s, {size / 1e6:.1f} MB" for seconds, size in pair)]
+        for (shape, step), pair in found.items()
+    ]
+    _table(["Batch", *(f"{size:,} calls" for size in scale.SIZES)], rows)
+    for index, cost in enumerate(["time", "memory"]):
+        worst = max(large[index] / small[index] for small, large in found.values())
+        yield f"10,000 calls against 1,000: worst ratio of {cost}", worst, "at most", 12
+
+
+def _startup(rounds):
+    found = startup.measure(3 * rounds)
+    _table(["Command", "Median ms"], [[f"`{k}`", f"{v * 1000:,.0f}"] for k, v in found.items()])
+    for command, target in {"import toolsched": 0.25, "toolsched plan": 0.5}.items():
+        share = found[command] / found[startup.BASELINE]
+        yield f"`{command}`: share of `{startup.BASELINE}`", share, "under", target
+
+
+def main(*parts: Part, rounds: int = 5, chart: Path | None = None):
+    """Measure toolsched against its peers and its targets.
+
+    Args:
+        parts: What to measure; by default, all three.
+        rounds: How often each contestant plays each workload.
+        chart: Where to save a chart of the race, as `.svg` or `.png`.
+    """
+    measures = {"race": _race(rounds, chart), "scale": _scale(), "startup": _startup(rounds)}
+    rows = [
+        [
+            what,
+            f"{value:.2f}",
+            f"{bound} {target}",
+            "yes" if _BOUNDS[bound](value, target) else "no",
+        ]
+        for part in parts or get_args(Part)
+        for what, value, bound, target in measures[part]
+    ]
+    _table(["Measure", "Result", "Target", "Met?"], rows)
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)

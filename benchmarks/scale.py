@@ -1,0 +1,77 @@
+"""10,000 calls against 1,000: time and memory, planned and run."""
+
+import multiprocessing
+import time
+import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from statistics import median
+
+import psutil
+
+from benchmarks.bench_server import fresh_server, until_idle
+from toolsched import Call, Scheduler, tool
+from toolsched.threads import spawn
+
+SIZES = (1_000, 10_000)
+SHAPES = {
+    "wide": lambda n: Call(id=str(n), name="look"),
+    "chained": lambda n: Call(id=str(n), name="look", depends_on=[str(n - 1)] if n else []),
+    "alternating": lambda n: Call(id=str(n), name="change" if n % 2 else "look"),
+}
+
+
+@tool(read_only=True)
+async def look():
+    return "ok"
+
+
+async def change():
+    return "ok"
+
+
+def _batch(shape, size):
+    return [SHAPES[shape](n) for n in range(size)]
+
+
+def _plan(shape, size):
+    scheduler, calls, times = Scheduler([look, change]), _batch(shape, size), []
+    for _ in range(7):
+        start = time.perf_counter()
+        scheduler.schedule(calls)
+        times.append(time.perf_counter() - start)
+    tracemalloc.start()
+    scheduler.schedule(calls)
+    return median(times), tracemalloc.get_traced_memory()[1]
+
+
+def _run(shape, size):
+    scheduler, calls, me = Scheduler([look, change]), _batch(shape, size), psutil.Process()
+    scheduler.execute(calls[:2])
+    before = peak = me.memory_info().rss
+    start = time.perf_counter()
+    running = spawn(lambda: (scheduler.execute(calls), time.perf_counter()))
+    while not running.done():
+        peak = max(peak, me.memory_info().rss)
+        time.sleep(0.05)
+    results, end = running.result()
+    assert [result.status for result in results] == ["ok"] * size
+    return end - start, peak - before
+
+
+def measure():
+    """Seconds and bytes at each of `SIZES`, by shape and step. Each has a process of its own."""
+    found = {}
+    context = multiprocessing.get_context("spawn")
+    for shape in SHAPES:
+        # The server goes first, or it would spend minutes on recording the large run.
+        with (
+            ProcessPoolExecutor(1, context, max_tasks_per_child=1) as small,
+            ProcessPoolExecutor(1, context) as large,
+            fresh_server() as server,
+        ):
+            until_idle(server)
+            found[shape, "planned"] = [small.submit(_plan, shape, n).result() for n in SIZES]
+            found[shape, "run"] = [small.submit(_run, shape, SIZES[0]).result()]
+            until_idle(server)
+            found[shape, "run"].append(large.submit(_run, shape, SIZES[1]).result())
+    return found
