@@ -1,4 +1,4 @@
-"""The commands that manage servers and their limits: `down`, `limits` and `spill serve`."""
+"""The commands that manage servers and their limits: `limits` and `spill serve`."""
 
 from typing import Annotated, Any
 
@@ -11,14 +11,6 @@ from toolsched.core.text import to_json
 from toolsched.settings import load_settings
 
 Count = Annotated[int | None, Parameter(validator=validators.Number(gte=0))]
-
-
-def down() -> None:
-    """Stop the local Prefect server. Its runs stay, and show again when it next starts."""
-    from toolsched.engine import local
-
-    stopped = local.stop(load_settings().home)
-    say("Stopped the local Prefect server." if stopped else "No local Prefect server is running.")
 
 
 def limits(

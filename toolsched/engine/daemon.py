@@ -5,9 +5,9 @@ import os
 import socket
 import sys
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
-import psutil
 import uvicorn
 from filelock import FileLock, Timeout
 from starlette.datastructures import Headers
@@ -16,6 +16,7 @@ from starlette.routing import Mount
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from toolsched.engine import local
+from toolsched.engine.processes import Mark
 from toolsched.spill.store import Store
 from toolsched.spill.viewer import viewer
 
@@ -60,6 +61,7 @@ def prefect_environment(launch: local.Launch, port: int) -> dict[str, str]:
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": (
             "prefect.server.concurrency.lease_storage.filesystem"
         ),
+        "PREFECT_SERVER_SERVICES_REPOSSESSOR_LOOP_SECONDS": "5",
         # Fewer, larger writes leave SQLite free for leases.
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
@@ -67,27 +69,47 @@ def prefect_environment(launch: local.Launch, port: int) -> dict[str, str]:
     }
 
 
-def _listen(launch: local.Launch) -> socket.socket:
+def _bind(launch: local.Launch) -> socket.socket:
+    """Not yet listening: a request that queued up while the server starts would run stale."""
+    listener = socket.socket()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if not launch.port and (last := local.last_known(launch.home)):
         with suppress(OSError):
-            return socket.create_server(("127.0.0.1", last.port))
+            listener.bind(("127.0.0.1", last.port))
+            return listener
     try:
-        return socket.create_server(("127.0.0.1", launch.port or 0))
+        listener.bind(("127.0.0.1", launch.port or 0))
     except OSError as error:
-        sys.exit(f"cannot listen on port {launch.port}: {error.strerror}")
+        sys.exit(f"cannot listen on port {launch.port}: {error.strerror}; change server_port")
+    return listener
+
+
+def _app(launch: local.Launch, port: int) -> ASGIApp:
+    os.environ.update(prefect_environment(launch, port))  # Prefect reads it on import
+    from prefect.server.api.server import create_app
+
+    from toolsched.engine.recount import recount_slots
+
+    app, own_store = create_app(), Store(launch.spill)
+    services = app.router.lifespan_context
+
+    @asynccontextmanager
+    async def lifespan(app: ASGIApp) -> AsyncIterator[None]:
+        async with services(app):
+            await recount_slots()
+            yield
+
+    app.router.lifespan_context = lifespan
+    spills = viewer(lambda: [*local.local_stores(launch.home), own_store])
+    app.router.routes.insert(0, Mount("/spills", spills))
+    return app
 
 
 async def _serve(launch: local.Launch) -> None:
-    listener = _listen(launch)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener = _bind(launch)
     port = listener.getsockname()[1]
-    os.environ.update(prefect_environment(launch, port))
-    from prefect.server.api.server import create_app  # reads the environment on import
-
-    app, own_store = create_app(), Store(launch.spill)
-    spills = viewer(lambda: [*local.local_stores(launch.home), own_store])
-    app.router.routes.insert(0, Mount("/spills", spills))
-    doorman = Doorman(app)
+    doorman = Doorman(_app(launch, port))
     config = uvicorn.Config(
         doorman, log_level="warning", timeout_graceful_shutdown=2, timeout_keep_alive=60
     )
@@ -101,9 +123,7 @@ async def _watch(server: uvicorn.Server, doorman: Doorman, launch: local.Launch,
     """Announce the server once it answers, and end it when it is idle or its owner is gone."""
     while not server.started:
         await asyncio.sleep(0.05)
-    state = local.LocalServer(
-        pid=os.getpid(), born=local.age_mark(psutil.Process()), port=port, store=launch.spill.url
-    )
+    state = local.LocalServer(**dict(Mark.of(os.getpid())), port=port, store=launch.spill.url)
     draft = local.folder(launch.home) / "state.new"
     draft.write_text(state.model_dump_json())
     draft.replace(draft.with_suffix(".json"))

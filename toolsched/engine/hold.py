@@ -38,6 +38,7 @@ class NoSlot(Exception):
 class Gate(Protocol):
     async def enter(self, exclusive: bool) -> None: ...
     def leave(self, exclusive: bool, straggler: "Straggler | None") -> None: ...
+    def give_back(self) -> Future[None]: ...
     async def close(self) -> None: ...
 
 
@@ -119,10 +120,10 @@ class Hold:
 
         straggler.ended.add_done_callback(ended)
 
-    async def close(self) -> None:
-        """Give everything back: now, or when the last straggler ends."""
+    def give_back(self) -> Future[None]:
+        """Start to return every slot. The future does not wait for those that stragglers keep."""
         if not self._steward:
-            return
+            return when_all([])
         self._steward.cancel()
         self._scope.turn_began, self._scope.turn_ended = self._turn_began, time.monotonic()
         stragglers = [each for each in self._stragglers if not each.ended.done()]
@@ -133,10 +134,13 @@ class Hold:
                     self._slots.step_down(len(stragglers))
             self._slots.announce(is_waiting=False)
             when_all([each.ended for each in stragglers]).add_done_callback(
-                lambda _: self._slots.release()
+                lambda _: self._slots.close()
             )
 
-        await asyncio.wait([asyncio.wrap_future(spawn(give_back))], timeout=_RELEASE_PATIENCE)
+        return spawn(give_back)
+
+    async def close(self) -> None:
+        await asyncio.wait([asyncio.wrap_future(self.give_back())], timeout=_RELEASE_PATIENCE)
 
     def _advance(self) -> None:
         """Let calls through, in order, while the leases cover them."""
@@ -222,18 +226,26 @@ class Hold:
             self._warn(f"Waiting for a slot in scope '{scope}': {cause}.")
 
     async def _make_way(self) -> None:
+        """Drain and let go, unless the need for it passes first."""
         with suppress(ServerError):  # the leases we hold are good without it
-            if await in_thread(self._slots.others_are_waiting):
+            while await in_thread(self._slots.is_in_the_way):
                 self._is_shut = True
-                while self._busy > len(self._stragglers):
-                    self._changed.clear()
-                    await self._changes(None)
-                if not self._busy:
-                    await in_thread(self._slots.release)
-                    await asyncio.sleep(_MAKE_WAY)
+                if await self._drains():
+                    if not self._busy:
+                        await in_thread(self._slots.release)
+                        await asyncio.sleep(_MAKE_WAY)
+                    break
         self._is_shut = False
         self._turn_began = time.monotonic()
         self._advance()
+
+    async def _drains(self) -> bool:
+        deadline = time.monotonic() + TENURE
+        while self._busy > len(self._stragglers):
+            self._changed.clear()
+            if not await self._changes(deadline - time.monotonic()):
+                return False
+        return True
 
     async def _no_writer_comes(self) -> bool:
         await asyncio.sleep(0)

@@ -9,12 +9,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 from filelock import FileLock
 from pydantic import BaseModel
 
 from toolsched.core.errors import ServerError
 from toolsched.core.text import printable
+from toolsched.engine.processes import Mark
 from toolsched.settings import Settings
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.store import Store
@@ -24,6 +24,7 @@ logger = logging.getLogger("toolsched")
 
 _START_SECONDS = 180
 _STOP_SECONDS = 15
+_started: set[int] = set()
 
 
 class Launch(BaseModel):
@@ -36,12 +37,10 @@ class Launch(BaseModel):
     spill: SpillPolicy
 
 
-class LocalServer(BaseModel):
+class LocalServer(Mark):
     """`server/state.json`. It outlives the server, so the next keeps the port and its links."""
 
     v: int = 1
-    pid: int
-    born: float
     port: int
     store: str | None
 
@@ -52,19 +51,6 @@ class LocalServer(BaseModel):
     @property
     def api_url(self) -> str:
         return f"{self.url}/api"
-
-    def process(self) -> psutil.Process | None:
-        with suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            # A process id alone may since have gone to another program.
-            if age_mark(process) == self.born and process.status() != psutil.STATUS_ZOMBIE:
-                return process
-        return None
-
-
-def age_mark(process: psutil.Process) -> float:
-    """When a process began, counted from boot, so that setting the clock does not move it."""
-    return round(process.create_time() - psutil.boot_time(), 1)
 
 
 def folder(home: Path) -> Path:
@@ -102,16 +88,13 @@ def ensure(settings: Settings) -> LocalServer:
 def stop(home: Path) -> bool:
     """Stop the local server, and say whether one was running."""
     server = last_known(home)
-    if not server or not (process := server.process()):
-        return False
-    deadline = time.monotonic() + _STOP_SECONDS
-    with suppress(psutil.NoSuchProcess):
-        process.terminate()
-        while server.process():
-            if time.monotonic() > deadline:
-                process.kill()
-            time.sleep(0.05)
-    return True
+    return bool(server and server.stop(_STOP_SECONDS))
+
+
+def stop_if_ours(home: Path) -> None:
+    """Stop the local server if this process started it."""
+    if (server := last_known(home)) and server.pid in _started:
+        server.stop(_STOP_SECONDS)
 
 
 def viewer_url(home: Path, api_url: str, store: Store) -> str | None:
@@ -155,6 +138,7 @@ def _start(settings: Settings) -> LocalServer:
             env={k: v for k, v in os.environ.items() if not k.startswith("PREFECT_")},
             start_new_session=True,
         )
+    _started.add(daemon.pid)
     assert daemon.stdin
     with daemon.stdin:
         daemon.stdin.write(launch.model_dump_json(fallback=repr).encode())

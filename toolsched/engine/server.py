@@ -32,6 +32,7 @@ _HELLO_SECONDS = 4
 _REQUEST_SECONDS = 15
 _DOWN_SECONDS = 2  # how long a server may refuse connections before requests stop waiting
 _BUSY_SECONDS = 30
+_NOT_FOUND = 404
 _BUSY = (429, 502, 503, 504)
 
 
@@ -40,7 +41,8 @@ class Server:
 
     def __init__(self, api_url: str, *, is_local: bool) -> None:
         self.api_url = api_url
-        self.address = str(httpx.URL(api_url).copy_with(userinfo=b""))
+        self.address = _public(api_url)
+        self._is_local = is_local
         self._down_since: float | None = None
         self._profile = get_settings_context().profile
         self._task_settings = get_current_settings()
@@ -48,7 +50,7 @@ class Server:
             self._task_settings = self._task_settings.copy_with_update(
                 {
                     PREFECT_API_URL: api_url,
-                    PREFECT_UI_URL: api_url.removesuffix("/api"),
+                    PREFECT_UI_URL: api_url.removesuffix("/api") + "/v2" * is_local,
                     PREFECT_CLIENT_CSRF_SUPPORT_ENABLED: not is_local,
                     PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False,
                 }
@@ -57,7 +59,7 @@ class Server:
         self._request_settings = self._task_settings.copy_with_update(
             {PREFECT_CLIENT_MAX_RETRIES: 0}
         )
-        self.ui_url = (self._task_settings.ui_url or api_url.removesuffix("/api")).rstrip("/")
+        self.ui_url = _public(self._task_settings.ui_url or api_url.removesuffix("/api"))
         with SettingsContext(profile=self._profile, settings=self._request_settings):
             timeout = httpx.Timeout(_REQUEST_SECONDS, connect=_HELLO_SECONDS)
             self.client = get_client({"timeout": timeout}, sync_client=True)
@@ -65,6 +67,17 @@ class Server:
     @property
     def is_down(self) -> bool:
         return self._down_since is not None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What points another process at this server, if Prefect's own settings do not."""
+        local_only = {
+            "PREFECT_API_URL": self.api_url,
+            "PREFECT_UI_URL": self.ui_url,
+            "PREFECT_WORKER_QUERY_SECONDS": "2",
+            "DO_NOT_TRACK": "1",
+        }
+        return local_only if self._is_local else {}
 
     def as_current(self) -> SettingsContext:
         """Points Prefect at this server. Settings that already do are left as they are."""
@@ -103,19 +116,26 @@ class Server:
             time.sleep(pause(time.monotonic() - started))
 
     def check(self) -> None:
-        """Raise `ServerError` unless something answers at the address, and soon."""
+        """Raise `ServerError` unless an API answers at the address, and soon."""
         try:
             with SettingsContext(profile=self._profile, settings=self._request_settings):
-                self.client.request("GET", "/health", timeout=_HELLO_SECONDS)
-        except httpx.HTTPStatusError:
-            pass  # the first real request will say what is wrong
+                answer = self.client.request("GET", "/health", timeout=_HELLO_SECONDS)
+        except httpx.HTTPStatusError as error:
+            answer = error.response  # but for a 404, the first real request says what is wrong
         except httpx.TransportError as error:
             raise self._unreachable(error) from None
+        is_page = answer.is_success and "html" in answer.headers.get("content-type", "")
+        if is_page or (answer.status_code == _NOT_FOUND and "/api" not in self.api_url):
+            raise ServerError(f"{self.address} is not a Prefect API, whose address ends in /api")
 
     def _unreachable(self, error: Exception) -> ServerError:
         return ServerError(
             f"the Prefect server at {self.address} is unreachable ({describe(error)})"
         )
+
+
+def _public(url: str) -> str:
+    return str(httpx.URL(url).copy_with(userinfo=b"")).rstrip("/")
 
 
 def pause(waited: float) -> float:
@@ -146,7 +166,7 @@ def connect(settings: Settings) -> Server:
                 server = Server(api_url, is_local=not url)
                 server.check()
             except (ServerError, httpx.InvalidURL) as error:
-                advice = "Start it, or unset PREFECT_API_URL to use a local server"
+                advice = "Check PREFECT_API_URL, or unset it to use a local server"
                 raise ServerError(f"{error}. {advice}") from None
             _servers[api_url] = server
         if _latest is not server:

@@ -12,7 +12,7 @@ import threading
 from contextlib import ExitStack
 
 from toolsched.engine.leases import Lease
-from toolsched.engine.limits import Limits
+from toolsched.engine.limits import Kind, Limits
 
 _WRITER = "another batch holds the exclusive slot"
 
@@ -28,6 +28,7 @@ class Slots:
         self._waiting: Lease | None = None
         self._readers_have_left = False
         self._was_refused = False
+        self._is_closed = False
 
     @property
     def is_empty(self) -> bool:
@@ -79,16 +80,15 @@ class Slots:
                     self._parallel = [*self._parallel, lease]
             if not self.is_alone:
                 self._drop_exclusive()
-            return (
-                None if lease else f"all {self._limits.sizes['parallel']} parallel slots are held"
-            )
+            if lease:
+                return None
+            size = self._limits.sizes["parallel"]
+            return f"all {size} parallel slots are held" if size else "the parallel limit is 0"
 
     def step_down(self, running: int) -> None:
         """Let readers in again, keeping slots for the parallel calls that are running."""
         with self._lock:
-            if running > self._leased and (
-                lease := self._limits.lease("parallel", running - self._leased)
-            ):
+            if lease := self._lease("parallel", running - self._leased):
                 self._parallel = [*self._parallel, lease]
             if running <= self._leased:
                 self._drop_exclusive()
@@ -96,19 +96,32 @@ class Slots:
     def announce(self, *, is_waiting: bool) -> None:
         with self._lock:
             if is_waiting and not self._waiting:
-                self._waiting = self._limits.lease("waiting", 1)
+                self._waiting = self._lease("waiting", 1)
             elif self._waiting and not is_waiting:
                 waiting, self._waiting = self._waiting, None
                 waiting.release()
 
-    def others_are_waiting(self) -> bool:
-        return self._limits.read("waiting").held > bool(self._waiting)
+    def is_in_the_way(self) -> bool:
+        """Whether another batch waits, or an operator has cut a limit below what is held."""
+        if self._limits.read("waiting").held > bool(self._waiting):
+            return True
+        kinds: list[Kind] = ["parallel", "exclusive"] if self._exclusive else ["parallel"]
+        return any(usage.held > usage.limit for usage in map(self._limits.read, kinds))
 
     def release(self) -> None:
         with self._lock:
             self._drop_parallel()
             self._drop_exclusive()
             self.announce(is_waiting=False)
+
+    def close(self) -> None:
+        """Release for good: a step that was cancelled may yet get its turn on a thread."""
+        with self._lock:
+            self._is_closed = True
+            self.release()
+
+    def _lease(self, kind: Kind, slots: int) -> Lease | None:
+        return self._limits.lease(kind, slots) if slots > 0 and not self._is_closed else None
 
     def _writer_is_in(self) -> bool:
         self._was_refused = self._limits.read("exclusive").held > bool(self._exclusive)
@@ -121,7 +134,7 @@ class Slots:
         # While waiting, look first: a refusal costs the server two writes.
         if self._was_refused and self._writer_is_in():
             return False
-        self._exclusive = self._limits.lease("exclusive", 1)
+        self._exclusive = self._lease("exclusive", 1)
         self._was_refused = not self._exclusive
         # An operator may have raised the limit, but a writer still has to be alone.
         if self._exclusive and self._limits.sizes["exclusive"] > 1 and self._writer_is_in():
@@ -130,11 +143,10 @@ class Slots:
 
     def _lease_parallel(self, missing: int) -> Lease | None:
         slots = min(missing, self._limits.sizes["parallel"] - self._leased)
-        if slots > 0 and (lease := self._limits.lease("parallel", slots)):
+        if lease := self._lease("parallel", slots):
             return lease
         usage = self._limits.read("parallel")
-        slots = min(missing, usage.limit - usage.held)
-        return self._limits.lease("parallel", slots) if slots > 0 else None
+        return self._lease("parallel", min(missing, usage.limit - usage.held))
 
     def _drop_parallel(self) -> None:
         leases, self._parallel = self._parallel, []

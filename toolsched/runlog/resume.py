@@ -8,17 +8,42 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from toolsched.core.calls import Call, Media, Outcome
+from pydantic import BaseModel
+
+from toolsched.core.calls import Call, Media, Outcome, Status
 from toolsched.core.errors import PlanError, StoreError
 from toolsched.core.text import jsonable, label, to_json, utf8
-from toolsched.spill.store import Store
+from toolsched.spill.store import NotStored, Store
 
 NAME = re.compile(r"resume/v1/[0-9a-f]{32}/(batch|\d+\.(started|ok|error))\.json")
 
+_KEPT = ("ok", "error")
+_READERS = 8
 _UNSETTLED = Outcome.interrupted("an earlier run of this batch started the call and did not finish")
+
+
+class _Header(BaseModel):
+    v: int = 1
+    batch_id: str
+    fingerprint: str
+
+
+class _Settled(BaseModel):
+    """`value` is left out where it is the text."""
+
+    v: int = 1
+    status: Status
+    kind: str
+    text: str
+    media: list[dict[str, str]]
+    value: Any = None
+
+
+_Record = TypeVar("_Record", _Header, _Settled)
 
 
 class Journal:
@@ -26,50 +51,57 @@ class Journal:
 
     def __init__(self, store: Store, batch_id: str, warn: Callable[[str], None]) -> None:
         self._store = store
-        self._batch_id = batch_id
+        self._batch_id = str(batch_id)
         self._warn = warn
-        self._folder = f"resume/v1/{_digest(batch_id)[:32]}"
+        self._folder = f"resume/v1/{_digest(self._batch_id)[:32]}"
         self._names: set[str] = set()
         self._failed = False
 
     def open(self, calls: Sequence[Call], repeatable: Sequence[bool]) -> dict[int, Outcome]:
         """The outcomes to give instead of running calls again."""
-        fingerprint = _fingerprint(calls)
-        header = {"v": 1, "batch_id": self._batch_id, "fingerprint": fingerprint}
+        if not self._batch_id.strip():  # an unset variable, which would join unrelated batches
+            raise PlanError("batch_id is empty; name the batch, or leave batch_id out")
         with self._noting_failure():
-            if self._store.claim(self._name("batch"), utf8(to_json(header))):
+            if self._is_new(_fingerprint(calls)):
                 return {}
-            # A header that a crash left torn was followed by no call.
-            if (stored := self._load("batch")) and stored["fingerprint"] != fingerprint:
-                raise PlanError(
-                    f"batch_id '{label(self._batch_id)}' was used for other calls; use a new one"
-                )
             self._names = set(self._store.names(self._folder))
-            recalled = (self._recall(*each) for each in enumerate(repeatable))
-            return {position: outcome for position, outcome in enumerate(recalled) if outcome}
+            with ThreadPoolExecutor(_READERS) as pool:
+                recalled = pool.map(self._recall, range(len(calls)), repeatable)
+                return {position: outcome for position, outcome in enumerate(recalled) if outcome}
         return {}
 
     def begin(self, position: int) -> Outcome | None:
-        """Store the start of a call that is not repeatable, or say why it must not run."""
+        """Store the start of a call that is not repeatable, or say how it ends without running."""
         if not self._failed:
             with self._noting_failure():
-                is_first = self._store.claim(self._name(f"{position}.started"), b'{"v": 1}')
-                return None if is_first else _UNSETTLED
+                if self._store.claim(self._name(f"{position}.started"), b'{"v": 1}'):
+                    return None
+                # Another worker has come to it since this one opened the record.
+                ends = (self._load(f"{position}.{status}", _Settled) for status in _KEPT)
+                return next((_decode(end) for end in ends if end), _UNSETTLED)
         return Outcome.skipped("the call is not repeatable, and its start could not be stored")
 
     def finish(self, position: int, outcome: Outcome) -> None:
-        if self._failed or outcome.status not in ("ok", "error"):
-            return
-        name = self._name(f"{position}.{outcome.status}")
-        with self._noting_failure():
-            if name in self._names:
-                self._store.remove(name)
-            self._store.write(name, utf8(_encode(outcome)))
+        if not self._failed and outcome.status in _KEPT:
+            with self._noting_failure():
+                self._put(self._name(f"{position}.{outcome.status}"), _encode(outcome))
+
+    def _is_new(self, fingerprint: str) -> bool:
+        header = utf8(to_json(_Header(batch_id=self._batch_id, fingerprint=fingerprint)))
+        if self._store.claim(self._name("batch"), header):
+            return True
+        if not (stored := self._load("batch", _Header)):
+            self._put(self._name("batch"), header)
+        elif stored.fingerprint != fingerprint:
+            raise PlanError(
+                f"batch_id '{label(self._batch_id)}' was used for other calls; use a new one"
+            )
+        return False
 
     def _recall(self, position: int, repeatable: bool) -> Outcome | None:
-        for status in ["ok"] if repeatable else ["ok", "error"]:
+        for status in ["ok"] if repeatable else _KEPT:
             stem = f"{position}.{status}"
-            if self._name(stem) in self._names and (record := self._load(stem)):
+            if self._name(stem) in self._names and (record := self._load(stem, _Settled)):
                 return _decode(record)
         started = self._name(f"{position}.started") in self._names
         return _UNSETTLED if started and not repeatable else None
@@ -86,27 +118,38 @@ class Journal:
     def _name(self, stem: str) -> str:
         return f"{self._folder}/{stem}.json"
 
-    def _load(self, stem: str) -> Any:
-        data = b"".join(self._store.read_chunks(self._name(stem)))
+    def _put(self, name: str, data: bytes) -> None:
+        """A local store overwrites nothing, so a torn or outdated file has to go first."""
         try:
-            return json.loads(data)
-        except ValueError:  # torn by a crash, so as good as never written
+            self._store.write(name, data)
+        except StoreError as error:
+            if not isinstance(error.__cause__, FileExistsError):
+                raise
+            self._store.remove(name)
+            self._store.write(name, data)
+
+    def _load(self, stem: str, form: type[_Record]) -> _Record | None:
+        """A file that a crash has torn is as good as never written."""
+        try:
+            data = b"".join(self._store.read_chunks(self._name(stem)))
+            return form.model_validate(json.loads(data))
+        except (NotStored, ValueError):
             return None
 
 
-def _encode(outcome: Outcome) -> str:
+def _encode(outcome: Outcome) -> bytes:
     record = {"v": 1, "status": outcome.status, "kind": outcome.kind, "text": outcome.text}
     record["media"] = jsonable(outcome.media)
     if outcome.value is not outcome.text:
         with suppress(Exception):  # a value that has no JSON form comes back as its text
-            return to_json(record | {"value": outcome.value})
-    return to_json(record)
+            return utf8(to_json(record | {"value": outcome.value}))
+    return utf8(to_json(record))
 
 
-def _decode(record: dict[str, Any]) -> Outcome:
-    media = tuple(Media.model_validate_json(to_json(each)) for each in record["media"])
-    value = record.get("value", record["text"])
-    return Outcome(record["status"], record["text"], value, media, record["kind"])
+def _decode(record: _Settled) -> Outcome:
+    media = tuple(Media.model_validate_json(to_json(each)) for each in record.media)
+    value = record.value if "value" in record.model_fields_set else record.text
+    return Outcome(record.status, record.text, value, media, record.kind)
 
 
 def _fingerprint(calls: Sequence[Call]) -> str:

@@ -1,0 +1,5 @@
+"""Removes old spills, resume records and run logs."""
+
+from toolsched.deploy import prune
+
+__all__ = ["prune"]

@@ -1,0 +1,62 @@
+"""Flows to deploy. In `prefect.yaml`, write `entrypoint: toolsched.deploy.run_batch`."""
+
+from collections.abc import Sequence
+
+from toolsched.batchfile import calls_in, read_document
+from toolsched.core.calls import Call, has_failed
+from toolsched.core.errors import ConfigError
+from toolsched.core.text import label, tally
+from toolsched.engine.deployments import Verdict, deployable, flow_run_id
+from toolsched.runlog import prune as pruning
+from toolsched.scheduler import Scheduler
+from toolsched.settings import Settings, load_settings
+
+__all__ = ["prune", "run_batch"]
+
+_MOST_NAMED = 5
+
+
+@deployable
+def run_batch(
+    calls: Sequence[Call] = (), batch_url: str | None = None, fail_on_error: bool = True
+) -> Verdict:
+    """Run a batch of tool calls with the tools of the worker's settings. A retry resumes it.
+
+    Args:
+        calls: The batch itself.
+        batch_url: Or where it is, as JSON or YAML: a path or any fsspec URL.
+        fail_on_error: Once every call has settled, fail the run if a call has failed.
+    """
+    settings = load_settings()
+    if bool(calls) == bool(batch_url):
+        raise ConfigError("give the batch either as `calls` or as `batch_url`")
+    if not (settings.tools or settings.mcp):
+        raise ConfigError("the worker has no tools; set TOOLSCHED_TOOLS, or use toolsched.toml")
+    batch = _calls_at(batch_url, settings) if batch_url else calls
+    with Scheduler() as scheduler:
+        results = scheduler.execute(batch, batch_id=flow_run_id())
+
+    message = tally(result.status for result in results)
+    if failed := [label(result.id) for result in results if has_failed(result)]:
+        message += f". See {', '.join(failed[:_MOST_NAMED])}{', …' * (len(failed) > _MOST_NAMED)}"
+    return Verdict(message, failed=fail_on_error and bool(failed))
+
+
+@deployable
+def prune(older_than: str = "7d") -> Verdict:
+    """Remove old spills, resume records and run logs.
+
+    Args:
+        older_than: A number and a unit of s, m, h, d or w.
+    """
+    settings = load_settings()
+    removed = pruning.prune(settings.home, settings.spill, pruning.parse_age(older_than))
+    return Verdict(f"Removed {len(removed):,} file{'s' * (len(removed) != 1)}.")
+
+
+def _calls_at(url: str, settings: Settings) -> list[Call]:
+    if url == "-":
+        raise ConfigError("a worker has no standard input; give `batch_url` a path or a URL")
+    if (calls := calls_in(read_document(url, settings.spill))) is None:
+        raise ConfigError(f"{label(url, 200)} holds a provider's message, and not a list of calls")
+    return calls

@@ -1,0 +1,60 @@
+"""Brings the deployments of a folder's `prefect.yaml` to a server, through Prefect's commands."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from toolsched.batchfile import read_document
+from toolsched.core.errors import ConfigError
+from toolsched.core.text import problems
+from toolsched.engine.deployments import ensure_pool, expand
+from toolsched.engine.server import Server
+from toolsched.settings import Settings
+
+FILE = Path("prefect.yaml")
+_PREFECT = [sys.executable, "-P", "-m", "prefect"]
+
+
+class _Pool(BaseModel):
+    name: str = Field(pattern=r"^[^/%&><]+$")
+
+
+class _Deployment(BaseModel):
+    name: str
+    entrypoint: str
+    work_pool: _Pool
+
+
+class Project(BaseModel):
+    """As much of the file as it takes to find its work pools. Prefect reads the rest."""
+
+    deployments: list[_Deployment] = Field(min_length=1)
+
+    @classmethod
+    def read(cls, settings: Settings) -> "Project":
+        document: Any = read_document(str(FILE), settings.spill) if FILE.stat().st_size else {}
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            raise ConfigError(f"{FILE} cannot be deployed: {problems(error)}") from None
+
+    def deploy(self, server: Server, environment: dict[str, str]) -> dict[str, list[str]]:
+        """Deploy everything, and return the command of a worker for each process pool."""
+        names = sorted({expand(each.work_pool.name) for each in self.deployments})
+        pools = [name for name in names if ensure_pool(server, name) == "process"]
+        deployed = subprocess.run(
+            [*_PREFECT, "--no-prompt", "deploy", "--all"],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        # It skips a file that it finds wrong, and exits with 0.
+        said = os.fsdecode(deployed.stdout).strip()
+        if deployed.returncode or "Skipping" in said:
+            raise ConfigError(f"`prefect deploy --all` failed:\n{said[-1500:]}")
+        return {name: [*_PREFECT, "worker", "start", f"--pool={name}"] for name in pools}
