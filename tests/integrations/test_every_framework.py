@@ -1,0 +1,203 @@
+"""What holds in each framework, for the scheduler's tools and the agent's own alike."""
+
+import re
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from tests.support.agents import FRAMEWORKS, answers
+from tests.support.batches import PATIENCE, calls, values
+from toolsched import (
+    ConfigError,
+    Hints,
+    Scheduler,
+    ServerError,
+    SpillPolicy,
+    ToolContext,
+    paths,
+    tool,
+)
+from toolsched.integrations.langgraph import ScheduledToolsMiddleware
+from toolsched.integrations.pydantic_ai import ScheduledTools
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def converse(request):
+    def converse(scheduler, *turns, tools=(), hints=None, context=None):
+        return FRAMEWORKS[request.param](scheduler, turns, tools, hints, context)
+
+    return converse
+
+
+def echo(x: int = 0):
+    """Give x back."""
+    return x
+
+
+def test_ten_edits_of_one_file_all_land_in_order(converse, tmp_path):
+    file = tmp_path / "notes"
+    file.write_text("")
+
+    def edit(line: int):
+        """Append a line."""
+        text = file.read_text()
+        time.sleep(0.005)  # room for another edit to be lost
+        file.write_text(f"{text}{line}")
+
+    scheduler = Scheduler([tool(edit, name="ours")])
+    edits = [("edit" if line % 3 else "ours", {"line": line}) for line in range(10)]
+    model, _ = converse(scheduler, edits, tools=[edit])
+    assert file.read_text() == "0123456789"
+    assert sorted(model.offered) == ["edit", "ours", "read_spill"]
+
+
+def test_hints_let_the_agents_own_tools_overlap(converse):
+    together = threading.Barrier(3, timeout=PATIENCE)
+
+    def meet():
+        """Wait for the others."""
+        together.wait()
+
+    def listed():
+        """Wait for the others."""
+        together.wait()
+
+    scheduler = Scheduler([tool(meet, name="ours", read_only=True)], read_only_tools={"listed"})
+    hints = {"meet": Hints(read_only=True)}
+    model, _ = converse(scheduler, ["meet", "ours", "listed"], tools=[meet, listed], hints=hints)
+    assert [answer.ok for answer in answers(model.seen)] == [True] * 3
+
+
+def test_claims_let_writes_of_different_files_overlap(converse):
+    together = threading.Barrier(2, timeout=PATIENCE)
+
+    def write(path: str = "default.txt"):
+        """Wait for the other."""
+        together.wait()
+
+    turn, hints = ["write", ("write", {"path": "b"})], {"write": {"writes": paths("path")}}
+    model, _ = converse(Scheduler([]), turn, tools=[write], hints=hints)
+    assert [answer.ok for answer in answers(model.seen)] == [True] * 2
+
+
+def test_20_mb_reach_the_model_within_the_cap_and_stay_readable(converse):
+    def dump():
+        """A great deal."""
+        return "a" * 10_000_000 + "needle" + "z" * 10_000_000
+
+    def read_on(messages):
+        locator = re.search(r"file://\S+\.txt", answers(messages)[0].text)[0]
+        return [("read_spill", {"locator": locator, "offset": 10_000_000, "limit": 6})]
+
+    scheduler = Scheduler([tool(dump, name="ours")])
+    model, history = converse(scheduler, ["dump", "ours"], read_on, tools=[dump])
+    theirs, ours, page = answers(model.seen)
+    assert all(each.ok and 1000 < len(each.text.encode()) <= 50_000 for each in (theirs, ours))
+    assert page.text.startswith("needle\n")
+    assert len(repr(history)) < 150_000
+
+
+def test_whatever_fails_is_a_bounded_error_and_the_rest_runs(converse):
+    def fail(size: int):
+        """Raise."""
+        raise ValueError("!" * size) if size else SystemExit
+
+    scheduler = Scheduler([tool(fail, name="ours")], spill=SpillPolicy(max_inline_bytes=2000))
+    failing = [("fail", {"size": 9000}), ("fail", {"size": 0}), ("ours", {"size": 9000})]
+    wrong = ["missing", ("fail", {"size": "many"}), ("ours", {})]
+    model, _ = converse(scheduler, [*failing, *wrong, ("echo", {"x": "5"})], tools=[fail, echo])
+    *errors, last = found = answers(model.seen)
+    assert [answer.ok for answer in found] == [False] * 6 + [True]
+    assert all(0 < len(error.text) <= 2000 for error in errors)
+    assert last.text == "5"
+
+
+@pytest.mark.parametrize("gate", ["finish", "ours"])
+def test_stop_after_ends_the_turn_without_asking_the_model(converse, gate):
+    def finish():
+        """End the turn."""
+        return "Goodbye."
+
+    scheduler = Scheduler([tool(finish, name="ours", stop_after=True)])
+    hints = {"finish": {"stop_after": True}}
+    model, history = converse(scheduler, ["echo", gate, "echo"], tools=[echo, finish], hints=hints)
+    skipped = (False, f"Skipped: '0.1' ({gate}) ended the turn.")
+    assert answers(history) == [(True, "0"), (True, "Goodbye."), skipped]
+    assert len(model.seen) == 1
+
+
+def test_a_write_never_overlaps_a_tool_that_timed_out(converse):
+    given_up, log = threading.Event(), []
+
+    def slow():
+        """Outlast the timeout."""
+        given_up.wait(PATIENCE)
+        time.sleep(0.1)  # room for the next call to overlap
+        log.append("slow")
+
+    scheduler = Scheduler(
+        [tool(lambda: log.append("write"), name="write")], on_result=lambda _: given_up.set()
+    )
+    model, _ = converse(
+        scheduler, ["slow", "write"], tools=[slow], hints={"slow": {"timeout": 0.2}}
+    )
+    assert "timed out" in answers(model.seen)[0].text
+    assert log == ["slow", "write"]
+
+
+def test_a_conversation_shares_one_flow_run_with_the_hosts_seams(converse, api):
+    def whose(context: ToolContext):
+        return context["user"]
+
+    def nest():
+        """Run a batch from inside a tool."""
+        return values(scheduler.execute(calls("whose"), context={"user": "inner"}))[0]
+
+    def before_call(call):
+        if call.name == "echo":
+            return call.model_copy(update={"arguments": {"x": 2}}) if call.arguments["x"] else "no"
+        return None
+
+    scheduler = Scheduler([whose], before_call=before_call)
+    turns = ["whose", "nest"], [("echo", {"x": 0}), ("echo", {"x": 1})]
+    with scheduler.open() as run:
+        model, _ = converse(scheduler, *turns, tools=[echo, nest], context={"user": "outer"})
+    assert [answer.text for answer in answers(model.seen)] == ["outer", "inner", "Skipped: no", "2"]
+    names = {"whose 0.0", "nest 0.1", "whose 0", "echo 1.0", "echo 1.1"}
+    assert api.task_runs(run.id, 5).keys() == names
+
+
+@pytest.mark.parametrize("integration", [ScheduledTools, ScheduledToolsMiddleware])
+@pytest.mark.parametrize(
+    ("hints", "complaint"),
+    [
+        ({"grep": {"readonly": True}}, "hints of 'grep'.*readonly"),
+        ({"grep": {"timeout": 0}}, "timeout must be above 0"),
+        ({"grep": True}, "hints of 'grep'"),
+        ({"echo": {"read_only": True}}, "'echo', the scheduler's tool"),
+    ],
+)
+def test_wrong_hints_are_refused_at_once(integration, hints, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        integration(Scheduler([echo]), hints=hints)
+
+
+@pytest.mark.parametrize(
+    ("module", "missing", "extra"),
+    [("pydantic_ai", "pydantic_ai", "pydantic-ai"), ("langgraph", "langchain", "langgraph")],
+)
+def test_a_missing_extra_says_what_to_install(module, missing, extra):
+    code = f"import sys; sys.modules[{missing!r}] = None; import toolsched.integrations.{module}"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert f"pip install 'toolsched[{extra}]'" in done.stderr.splitlines()[-1]
+
+
+def test_a_missing_server_fails_the_run_and_is_not_put_to_the_model(
+    converse, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("TOOLSCHED_HOME", str(tmp_path))
+    with pytest.raises(ServerError):
+        converse(Scheduler([echo], autostart=False), ["echo", "echo"])

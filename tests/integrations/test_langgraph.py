@@ -1,0 +1,219 @@
+"""LangGraph's and LangChain's own features go on working."""
+
+import asyncio
+import base64
+import threading
+from typing import Annotated
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.tools import InjectedToolCallId
+from langchain_core.tools import tool as langchain_tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import InjectedState, InjectedStore, ToolRuntime
+from langgraph.runtime import Runtime
+from langgraph.store.base import BaseStore
+from langgraph.store.memory import InMemoryStore
+from langgraph.types import Command, interrupt
+
+from tests.support.agents import GO, ChatModel, answers, graph_of, tool_messages
+from tests.support.batches import PATIENCE
+from toolsched import ConfigError, Scheduler, SpillPolicy, tool
+from toolsched.integrations.langgraph import ScheduledToolNode, ScheduledToolsMiddleware
+
+PNG = b"\x89PNG\r\n\x1a\n"
+THREAD = {"configurable": {"thread_id": "1"}}
+log = []
+
+
+class State(MessagesState):
+    user: str
+
+
+def note(n: int = 0):
+    """Log a number."""
+    log.append(n)
+
+
+@tool(stop_after=True)
+def finish():
+    return "Goodbye."
+
+
+@tool(name="a.chart")
+def chart(config: str = "", self: str = ""):
+    return [config + self, PNG]
+
+
+@pytest.fixture(scope="module")
+def scheduler():
+    tools = [finish, chart, tool(note, name="ours")]
+    scheduler = Scheduler(tools, scope=None, spill=SpillPolicy(max_inline_bytes=2000))
+    with scheduler.open():
+        yield scheduler
+
+
+@pytest.fixture(autouse=True)
+def empty_log():
+    log.clear()
+
+
+@pytest.fixture(params=["sync", "async"])
+def invoke(request):
+    if request.param == "sync":
+        return lambda graph, *given, **more: graph.invoke(*given, **more)
+    return lambda graph, *given, **more: asyncio.run(graph.ainvoke(*given, **more))
+
+
+def test_a_tool_gets_what_langgraph_injects(scheduler, invoke):
+    def greet(
+        user: Annotated[str, InjectedState("user")],
+        store: Annotated[BaseStore, InjectedStore()],
+        runtime: ToolRuntime,
+    ):
+        """Say who is there."""
+        return f"{user} {type(store).__name__} {runtime.tool_call_id}"
+
+    model = ChatModel(turns=[["greet", ("greet", {"user": "forged"})]])
+    graph = graph_of(ScheduledToolNode(scheduler, [greet]), model, State, store=InMemoryStore())
+    invoke(graph, GO | {"user": "me"})
+    assert answers(model.seen) == [(True, f"me InMemoryStore 0.{n}") for n in range(2)]
+
+
+def test_a_command_updates_the_state_and_its_message_is_bounded(scheduler, invoke):
+    def rename(id_: Annotated[str, InjectedToolCallId]):
+        """Change the user."""
+        message = ToolMessage("r" * 9000, tool_call_id=id_)
+        return Command(update={"user": "new", "messages": [message]})
+
+    graph = graph_of(ScheduledToolNode(scheduler, [rename]), ChatModel(turns=[["rename"]]), State)
+    state = invoke(graph, GO)
+    [message] = tool_messages(state["messages"])
+    assert state["user"] == "new" and len(message.content) <= 2000
+    assert message.response_metadata["toolsched"]["spill"]["locator"] in message.content
+
+
+def test_a_spill_replaces_text_and_keeps_images_and_artifacts(scheduler, invoke):
+    image = {"type": "image", "base64": base64.b64encode(PNG).decode(), "mime_type": "image/png"}
+
+    @langchain_tool(response_format="content_and_artifact")
+    def shot():
+        """Take a screenshot."""
+        return [{"type": "text", "text": "t" * 9000}, image], {"kept": True}
+
+    model = ChatModel(turns=[["shot", ("a_chart", {"config": "A ", "self": "chart"})]])
+    invoke(graph_of(ScheduledToolNode(scheduler, [shot]), model), GO)
+    theirs, ours = tool_messages(model.seen)
+    assert len(theirs.text) <= 2000 and theirs.artifact == {"kept": True}
+    assert theirs.content[1:] == ours.content[1:] == [image]
+    assert ours.text.startswith("A chart")
+
+
+def test_a_node_overlaps_as_many_calls_as_the_scheduler_allows(scheduler):
+    together = threading.Barrier(10, timeout=PATIENCE)
+
+    def meet():
+        """Wait for the others."""
+        together.wait()
+
+    node = ScheduledToolNode(scheduler, [meet], hints={"meet": {"read_only": True}})
+    graph_of(node, model := ChatModel(turns=[["meet"] * 10])).invoke(GO)
+    assert [answer.ok for answer in answers(model.seen)] == [True] * 10
+
+
+def test_order_and_stops_hold_when_the_graph_limits_concurrency(scheduler, invoke):
+    turn = [*(("note", {"n": n}) for n in range(3)), "finish", "note", "note"]
+    middleware = [ScheduledToolsMiddleware(scheduler)]
+    agent = create_agent(ChatModel(turns=[turn]), [note], middleware=middleware)
+    state = invoke(agent, GO, {"max_concurrency": 2})
+    assert log == [0, 1, 2]
+    assert answers(state["messages"])[-1] == (False, "Skipped: '0.3' (finish) ended the turn.")
+    again = invoke(agent, {"messages": [*state["messages"], ("user", "More.")]})
+    assert again["messages"][-1].content == "Done."
+
+
+def test_repeated_ids_and_another_messages_key(scheduler, invoke):
+    class Chat(MessagesState):
+        chat: list
+
+    graph = StateGraph(Chat)
+    graph.add_node("tools", ScheduledToolNode(scheduler, [note], messages_key="chat"))
+    graph.add_edge(START, "tools")
+    tool_calls = [{"id": "", "name": "note", "args": {"n": n}} for n in (1, 2, 1, 3)]
+    state = invoke(graph.compile(), {"chat": [AIMessage("", tool_calls=tool_calls)]})
+    assert log == [1, 2, 1, 3] and len(state["chat"]) == 4
+
+
+def test_a_tool_may_interrupt_and_finished_calls_do_not_run_again(scheduler, invoke):
+    def ask():
+        """Ask a person."""
+        return interrupt("Sure?")
+
+    model, middleware = ChatModel(turns=[["note", "ask"]]), [ScheduledToolsMiddleware(scheduler)]
+    agent = create_agent(model, [note, ask], middleware=middleware, checkpointer=InMemorySaver())
+    assert invoke(agent, GO, THREAD)["__interrupt__"][0].value == "Sure?"
+    invoke(agent, Command(resume="Yes."), THREAD)
+    assert answers(model.seen)[1] == (True, "Yes.") and log == [0]
+
+
+def test_a_tool_may_interrupt_a_node(scheduler, invoke):
+    ask = langchain_tool("ask", description="Ask a person.")(lambda: interrupt("Sure?"))
+    model = ChatModel(turns=[["ask"]])
+    graph = graph_of(ScheduledToolNode(scheduler, [ask]), model, checkpointer=InMemorySaver())
+    invoke(graph, GO, THREAD)
+    invoke(graph, Command(resume="Yes."), THREAD)
+    assert answers(model.seen) == [(True, "Yes.")]
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["listed last", "listed first"])
+@pytest.mark.parametrize("name", ["note", "ours"])
+def test_a_persons_rejections_and_edits_hold(scheduler, name, step):
+    middleware = [HumanInTheLoopMiddleware({name: True}), ScheduledToolsMiddleware(scheduler)]
+    model = ChatModel(turns=[[(name, {"n": n}) for n in range(3)]])
+    agent = create_agent(model, [note], middleware=middleware[::step], checkpointer=InMemorySaver())
+    agent.invoke(GO, THREAD)
+    assert log == []
+    edit = {"type": "edit", "edited_action": {"name": name, "args": {"n": 9}}}
+    decisions = [{"type": "reject"}, edit, {"type": "approve"}]
+    agent.invoke(Command(resume={"decisions": decisions}), THREAD)
+    assert log == [9, 2]
+
+
+def test_tools_that_cannot_work_are_refused(scheduler):
+    with pytest.raises(ConfigError, match="two tools share a name"):
+        ScheduledToolNode(scheduler, [langchain_tool("ours")(note)])
+    with pytest.raises(ConfigError, match="hints names nose"):
+        ScheduledToolNode(scheduler, [note], hints={"nose": {"read_only": True}})
+    with pytest.raises(ConfigError, match="runs only in a ScheduledToolNode"):
+        ScheduledToolNode(scheduler).tools[0].invoke({})
+
+
+def test_a_node_may_run_one_message_twice(scheduler):
+    tool_calls = [{"id": name, "name": name, "args": {}} for name in ("note", "finish")]
+    node, messages = ScheduledToolNode(scheduler, [note]), [AIMessage("", tool_calls=tool_calls)]
+    for _ in range(2):
+        assert node.stopped(node.invoke(messages, runtime=Runtime()))
+    assert log == [0, 0]
+
+
+async def test_cancelling_a_graph_interrupts_its_tool_and_starts_no_more(scheduler):
+    started = asyncio.Event()
+
+    async def hang():
+        """Never end."""
+        started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            log.append("cancelled")
+
+    graph = graph_of(ScheduledToolNode(scheduler, [hang]), ChatModel(turns=[["hang", "ours"]]))
+    task = asyncio.create_task(graph.ainvoke(GO))
+    await started.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert log == ["cancelled"]

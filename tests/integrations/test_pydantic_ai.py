@@ -1,0 +1,197 @@
+"""Pydantic AI's own features go on working."""
+
+import asyncio
+
+import pytest
+from pydantic import BaseModel
+from pydantic_ai import (
+    Agent,
+    ApprovalRequired,
+    BinaryContent,
+    DeferredToolRequests,
+    ModelRetry,
+    RunContext,
+    Tool,
+    ToolReturn,
+)
+from pydantic_ai.capabilities import Hooks
+from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolRetriesExceeded
+from pydantic_ai.models.test import TestModel as EveryToolModel
+from pydantic_ai.toolsets import FunctionToolset
+
+from tests.support.agents import answers, pydantic_model, returns
+from tests.support.batches import PATIENCE
+from toolsched import Scheduler, SpillPolicy, tool
+from toolsched.integrations.pydantic_ai import ScheduledTools
+
+PNG = b"\x89PNG\r\n\x1a\n"
+log = []
+
+
+class Point(BaseModel):
+    x: int
+
+
+async def note(n: int = 0):
+    log.append(n)
+    return n
+
+
+@tool(stop_after=True)
+def finish():
+    return "Goodbye."
+
+
+@tool(name="a.chart")
+def chart():
+    return ["A chart.", PNG]
+
+
+@pytest.fixture(scope="module")
+def scheduler():
+    scheduler = Scheduler([finish, chart], scope=None, spill=SpillPolicy(max_inline_bytes=2000))
+    with scheduler.open():
+        yield scheduler
+
+
+@pytest.fixture
+def agent_of(scheduler):
+    log.clear()
+
+    def agent_of(*turns, hooks=(), hints=None, **options):
+        capabilities = [*hooks, ScheduledTools(scheduler, hints=hints)]
+        return Agent(pydantic_model(*turns), capabilities=capabilities, **options)
+
+    return agent_of
+
+
+def notes(*numbers):
+    return [("note", {"n": n}) for n in numbers]
+
+
+async def test_tools_and_toolsets_keep_their_context_and_values(agent_of):
+    toolset = FunctionToolset([note]).prefixed("my")
+    agent = agent_of([("move", {"point": {"x": "1"}}), "my_note"], toolsets=[toolset])
+
+    @agent.tool
+    def move(ctx: RunContext[int], point: Point):
+        return ToolReturn(Point(x=point.x + ctx.deps), metadata=ctx.tool_call_id)
+
+    result = await agent.run("Go.", deps=10)
+    moved, noted = returns(result.all_messages())
+    assert (moved.content, moved.metadata, noted.content) == (Point(x=11), "0.0", 0)
+    assert result.usage.tool_calls == 2
+
+
+async def test_a_spill_replaces_text_and_keeps_images(agent_of):
+    image = BinaryContent(PNG, media_type="image/png")
+
+    def shot():
+        return ToolReturn([{"rows": "r" * 9000}, image], content=["c" * 9000, image])
+
+    messages = (await agent_of(["shot", "a_chart"], tools=[shot]).run("Go.")).all_messages()
+    theirs, ours = returns(messages)
+    assert theirs.metadata["spill"]["locator"] in theirs.content[0]
+    assert [each.data for each in theirs.files + ours.files] == [PNG, PNG]
+    assert [each.data for each in messages[2].parts[-1].content] == [PNG]
+
+
+async def test_retries_and_failures_keep_their_meaning(agent_of):
+    def picky(size: int):
+        raise ModelRetry("!" * size) if size else ToolFailed("gone")
+
+    turn = [("picky", {"size": size}) for size in (0, 3, 9000)]
+    result = await agent_of(turn, tools=[picky]).run("Go.")
+    failed, short, long = returns(result.all_messages())
+    assert (failed.outcome, failed.content) == ("failed", "Error: gone")
+    assert (short.outcome, short.content) == ("retried", "!!!")
+    assert long.outcome == "retried" and len(long.content) <= 2000
+    with pytest.raises(ToolRetriesExceeded):
+        await agent_of(turn[1:2], turn[1:2], tools=[picky]).run("Go.")
+
+
+async def test_calls_that_need_approval_wait_for_it_and_then_keep_their_order(agent_of):
+    async def ask(ctx: RunContext, n: int):
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+        await asyncio.sleep(0.01)  # room for the next call to overtake
+        log.append(n)
+
+    tools = [ask, Tool(note, requires_approval=True)]
+    turn = [("ask", {"n": 1}), *notes(2, 3)]
+    agent = agent_of(turn, tools=tools, output_type=[str, DeferredToolRequests])
+    paused = await agent.run("Go.")
+    assert log == []
+    decisions = paused.output.build_results(approvals={"0.1": False}, approve_all=True)
+    await agent.run(message_history=paused.all_messages(), deferred_tool_results=decisions)
+    assert log == [1, 3]
+
+
+async def test_hooks_may_delay_or_answer_a_call_and_order_holds(agent_of):
+    async def vet(ctx, *, call, tool_def, args):
+        if call.tool_name == "finish":
+            raise SkipToolExecution("Not yet.")
+        await asyncio.sleep(0.1 if args["n"] == 1 else 0)
+        return args
+
+    hooks = [Hooks(before_tool_execute=vet)]
+    result = await agent_of(["finish", *notes(1, 2)], tools=[note], hooks=hooks).run("Go.")
+    assert (log, result.output) == ([1, 2], "Done.")
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+async def test_a_stop_is_the_runs_output_and_the_conversation_can_go_on(agent_of, sequential):
+    agent = agent_of([*notes(1), "finish", *notes(2)], tools=[Tool(note, sequential=sequential)])
+    result = await agent.run("Go.")
+    assert (result.output, log) == ("Goodbye.", [1])
+    assert (await agent.run("More.", message_history=result.all_messages())).output == "Done."
+
+
+async def test_an_agent_with_typed_output_is_asked_for_it_after_a_stop(agent_of):
+    turns = ["finish", *notes(1)], [*notes(2), ("final_result", {"x": 1})]
+    result = await agent_of(*turns, tools=[note], output_type=Point).run("Go.")
+    assert (result.output, log) == (Point(x=1), [2])
+
+
+async def test_one_agent_serves_many_runs_at_once(agent_of):
+    together = asyncio.Barrier(3)
+
+    async def whose(ctx: RunContext[int]):
+        await asyncio.wait_for(together.wait(), PATIENCE)
+        return ctx.deps
+
+    agent = agent_of(["whose"], tools=[whose])
+    results = await asyncio.gather(*(agent.run("Go.", deps=n) for n in range(3)))
+    assert [returns(result.all_messages())[0].content for result in results] == [0, 1, 2]
+
+
+async def test_a_tool_may_run_another_agent(agent_of):
+    async def delegate():
+        return (await agent_of(["finish"]).run("Go.")).output
+
+    result = await agent_of(["delegate"], tools=[delegate]).run("Go.")
+    assert (answers(result.all_messages()), result.output) == ([(True, "Goodbye.")], "Done.")
+
+
+async def test_cancelling_a_run_interrupts_its_tool_and_starts_no_more(agent_of):
+    started = asyncio.Event()
+
+    async def hang():
+        started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            log.append("cancelled")
+
+    task = asyncio.create_task(agent_of(["hang", "note"], tools=[hang, note]).run("Go."))
+    await started.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert log == ["cancelled"]
+
+
+async def test_a_streamed_run_is_scheduled_too(scheduler):
+    agent = Agent(EveryToolModel(call_tools=["finish"]), capabilities=[ScheduledTools(scheduler)])
+    async with agent.run_stream("Go.") as result:
+        assert await result.get_output() == "Goodbye."

@@ -1,0 +1,1 @@
+"""Agent frameworks: one module each, which needs the extra of the same name."""

@@ -1,0 +1,313 @@
+"""LangGraph: `ScheduledToolNode` for a graph, and `ScheduledToolsMiddleware` for `create_agent`."""
+
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+try:
+    from langchain.agents.middleware import AgentMiddleware, hook_config
+    from langchain_core.messages import AIMessage, ToolCall, ToolMessage
+    from langchain_core.runnables import RunnableConfig
+    from langchain_core.tools import BaseTool
+    from langgraph.errors import GraphBubbleUp
+    from langgraph.prebuilt import ToolNode
+    from langgraph.prebuilt.tool_node import ToolCallRequest
+    from langgraph.types import Command
+except ModuleNotFoundError as error:
+    advice = "ScheduledToolNode needs LangGraph and LangChain: pip install 'toolsched[langgraph]'"
+    raise ModuleNotFoundError(advice, name=error.name) from error
+
+from toolsched.core.calls import Call, Request, Result
+from toolsched.core.errors import ConfigError, ToolError
+from toolsched.formats.common import encoded, field, items, output
+from toolsched.integrations.guest import Arguments, Declarations, Guest, HintsByName, to_its_end
+from toolsched.integrations.turn import Turn
+from toolsched.scheduler import Scheduler
+from toolsched.tools.render import Rendered
+
+__all__ = ["ScheduledToolNode", "ScheduledToolsMiddleware"]
+
+_Answer = ToolMessage | Command[Any]
+
+# A sync graph hands over each call on a thread, by default of a pool too small for a batch.
+_THREADS = 256
+
+
+class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
+    """Offers the scheduler's tools, and runs each message's calls as one batch. List it last.
+
+    The agent's own tools join that batch. They run alone unless `hints` says otherwise.
+
+    Args:
+        hints: For the agent's own tools, by name: `Hints`, or the keywords of `@tool`.
+    """
+
+    def __init__(self, scheduler: Scheduler, *, hints: HintsByName | None = None) -> None:
+        definitions = scheduler.definitions("anthropic")
+        self.tools = [
+            _Offered(name=d["name"], description=d["description"], args_schema=d["input_schema"])
+            for d in definitions
+        ]
+        self._declarations = Declarations(hints, definitions)
+        self._seating = _Seating(scheduler)
+
+    def wrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _Answer]
+    ) -> _Answer:
+        def run(arguments: Arguments) -> Rendered:
+            return _rendered(handler(_with(request, arguments)), seat)
+
+        with self._seating.seat(request) as seat:
+            if isinstance(request.tool, _Offered):
+                return handler(request)
+            guest, call = self._guest(request, seat, run)
+            return _answer(seat, guest, seat.turn.run(seat.position, call))
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_Answer]]
+    ) -> _Answer:
+        async def run(arguments: Arguments) -> Rendered:
+            work = handler(_with(request, arguments))
+            if _is_threaded(request.tool):
+                return _rendered(await to_its_end(lambda: work, lambda: None), seat)
+            return _rendered(await work, seat)
+
+        with self._seating.seat(request) as seat:
+            if isinstance(request.tool, _Offered):
+                return await handler(request)
+            guest, call = self._guest(request, seat, run)
+            return _answer(seat, guest, await seat.turn.arun(seat.position, call))
+
+    @hook_config(can_jump_to=["end"])
+    def before_model(self, state: Any, runtime: object) -> dict[str, Any] | None:
+        return {"jump_to": "end"} if _has_stopped(self._seating.messages(state)) else None
+
+    def _guest(
+        self, request: ToolCallRequest, seat: "_Seat", run: Callable[[Arguments], Any]
+    ) -> tuple[Guest, Request]:
+        guest, schema = Guest((GraphBubbleUp,)), {"properties": getattr(request.tool, "args", {})}
+        call = seat.call(request.tool_call["name"], request.tool_call["args"])
+        return guest, guest.request(call, schema, self._declarations, run)
+
+
+class ScheduledToolNode(ToolNode):
+    """A `ToolNode` that runs each message's calls as one batch.
+
+    Args:
+        tools: More tools, as for `ToolNode`. They run alone unless `hints` says otherwise.
+        hints: For those tools, by name: `Hints`, or the keywords of `@tool`.
+        name, tags, messages_key: As for `ToolNode`.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        tools: Sequence[BaseTool | Callable[..., Any]] = (),
+        *,
+        hints: HintsByName | None = None,
+        name: str = "tools",
+        tags: list[str] | None = None,
+        messages_key: str = "messages",
+    ) -> None:
+        middleware = ScheduledToolsMiddleware(scheduler, hints=hints)
+        self._seating = middleware._seating
+        self._seating.messages_key = messages_key
+        super().__init__(
+            [*tools, *middleware.tools],
+            name=name,
+            tags=tags,
+            messages_key=messages_key,
+            wrap_tool_call=middleware.wrap_tool_call,
+            awrap_tool_call=middleware.awrap_tool_call,
+        )
+        if len(self.tools) < len(tools) + len(middleware.tools):
+            raise ConfigError("two tools share a name; give each to the node or to the scheduler")
+        if unknown := ", ".join((hints or {}).keys() - self.tools_by_name.keys()):
+            raise ConfigError(f"hints names {unknown}, which is not among the node's tools")
+
+    @property
+    def tools(self) -> list[BaseTool]:
+        """Every tool, for the model's `bind_tools`."""
+        return list(self.tools_by_name.values())
+
+    def stopped(self, state: Any) -> bool:
+        """Whether a `stop_after` call has just ended the turn. For a conditional edge."""
+        return _has_stopped(self._seating.messages(state))
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        if config and not config.get("max_concurrency"):
+            config = {**config, "max_concurrency": _THREADS}
+        return super().invoke(input, config, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Seat:
+    """One call's place in its turn."""
+
+    turn: Turn
+    position: int
+    id: str
+
+    def call(self, name: str, arguments: Arguments) -> Call:
+        return Call(id=self.id, name=name, arguments=arguments)
+
+
+_seat: ContextVar[_Seat] = ContextVar("toolsched seat")
+
+
+class _Table:
+    """A message's turn, with the calls that have yet to take their seats."""
+
+    def __init__(self, turn: Turn, calls: Sequence[ToolCall], answered: Collection[str]) -> None:
+        self.turn = turn
+        self.free = dict(enumerate(calls))
+        self.seated = 0
+        turn.expect(*(at for at, call in self.free.items() if call["id"] not in answered))
+
+    def seat(self, call: ToolCall) -> _Seat:
+        # Ids may repeat, and other middleware may have changed the arguments or be retrying.
+        same_id = [at for at, each in self.free.items() if each["id"] == call["id"]]
+        position = min(same_id, key=lambda at: self.free[at] != call, default=-1)
+        self.free.pop(position, None)
+        self.seated += 1
+        return _Seat(self.turn, position, call["id"] or "")
+
+
+class _Seating:
+    """Finds the turn that a call belongs to. LangGraph may run each call as a task of its own."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.messages_key = "messages"
+        self._scheduler = scheduler
+        self._lock = threading.Lock()
+        self._tables: dict[tuple[object, int], _Table] = {}
+
+    def messages(self, state: Any) -> Sequence[Any]:
+        return items(state) or items(state, self.messages_key)
+
+    @contextmanager
+    def seat(self, request: ToolCallRequest) -> Iterator[_Seat]:
+        with self._lock:
+            table = self._table(request)
+            seat = table.seat(request.tool_call)
+        token = _seat.set(seat)
+        try:
+            yield seat
+        finally:
+            _seat.reset(token)
+            seat.turn.drop(seat.position)
+            with self._lock:
+                table.seated -= 1
+
+    def _table(self, request: ToolCallRequest) -> _Table:
+        """A table lasts as long as its message, and is laid anew if the message runs again."""
+        messages = self.messages(request.state)
+        message = next((each for each in reversed(messages) if isinstance(each, AIMessage)), None)
+        key = field(request.runtime.execution_info, "checkpoint_id"), id(message)
+        if (table := self._tables.get(key)) and (table.free or table.seated):
+            return table
+        turn = Turn(self._scheduler, request.runtime.context, grace=0.1, patience=1)
+        answered = {each.tool_call_id for each in _answers(messages)}
+        table = _Table(turn, items(message, "tool_calls"), answered)
+        if message:
+            self._tables[key] = table
+            weakref.finalize(message, self._tables.pop, key, None)
+        return table
+
+
+class _Offered(BaseTool):
+    """One of the scheduler's tools, as LangChain sees it."""
+
+    def _run(self, /, **arguments: Any) -> ToolMessage:
+        seat, request = self._request(arguments)
+        return _message(seat, self.name, seat.turn.run(seat.position, request))
+
+    async def _arun(self, /, **arguments: Any) -> ToolMessage:
+        seat, request = self._request(arguments)
+        return _message(seat, self.name, await seat.turn.arun(seat.position, request))
+
+    def _request(self, arguments: Arguments) -> tuple[_Seat, Request]:
+        if not (seat := _seat.get(None)):
+            raise ConfigError(
+                f"'{self.name}' runs only in a ScheduledToolNode or with ScheduledToolsMiddleware"
+            )
+        return seat, Request(seat.call(self.name, arguments))
+
+
+def _with(request: ToolCallRequest, arguments: Arguments) -> ToolCallRequest:
+    return request.override(tool_call={**request.tool_call, "args": arguments})
+
+
+def _is_threaded(tool: BaseTool | None) -> bool:
+    has_no_arun = getattr(type(tool), "_arun", None) is BaseTool._arun
+    return has_no_arun or getattr(tool, "coroutine", True) is None
+
+
+def _message_in(answer: Any, seat: _Seat) -> ToolMessage | None:
+    """The call's message in what a tool returned: a message, a command, or a list of those."""
+    if isinstance(answer, ToolMessage):
+        return answer if answer.tool_call_id == seat.id else None
+    if isinstance(answer, Command):
+        answer = list(answer.update.values()) if isinstance(answer.update, dict) else answer.update
+        return _message_in(answer, seat)
+    return next(filter(None, (_message_in(each, seat) for each in items(answer))), None)
+
+
+def _rendered(answer: _Answer, seat: _Seat) -> Rendered:
+    if isinstance(answer, ToolMessage) and answer.status == "error":
+        raise ToolError(answer.text.removeprefix("Error: "))
+    message = _message_in(answer, seat)
+    return Rendered(answer, str(message.text) if message else "")
+
+
+def _answer(seat: _Seat, guest: Guest, result: Result) -> _Answer:
+    """What the agent's own tool returned, with the preview in place of a text that spilled."""
+    if result.status != "ok":
+        if guest.signal:
+            raise guest.signal
+        return _message(seat, result.name, result)
+    answer: _Answer = result.value
+    if message := _message_in(answer, seat):
+        message.response_metadata |= _metadata(seat, result)
+        if result.spill:
+            blocks = [each for each in items(message.content) if field(each, "type")]
+            message.content = _content(result, [b for b in blocks if b["type"] != "text"])
+    return answer
+
+
+def _message(seat: _Seat, name: str, result: Result) -> ToolMessage:
+    images = [
+        {"type": "image", "base64": encoded(image), "mime_type": image.mime_type}
+        for image in result.images
+    ]
+    return ToolMessage(
+        _content(result, images),
+        tool_call_id=seat.id,
+        name=name,
+        status="success" if result.status == "ok" else "error",
+        response_metadata=_metadata(seat, result),
+    )
+
+
+def _content(result: Result, blocks: list[Any]) -> str | list[Any]:
+    return [{"type": "text", "text": output(result)}, *blocks] if blocks else output(result)
+
+
+def _metadata(seat: _Seat, result: Result) -> dict[str, Any]:
+    spill = result.spill and result.spill.model_dump()
+    stopped = result is seat.turn.stopper
+    return {"toolsched": {"status": result.status, "spill": spill, "stopped": stopped}}
+
+
+def _answers(messages: Sequence[Any]) -> Iterator[ToolMessage]:
+    return takewhile(lambda each: isinstance(each, ToolMessage), reversed(messages))
+
+
+def _has_stopped(messages: Sequence[Any]) -> bool:
+    notes = (each.response_metadata.get("toolsched") for each in _answers(messages))
+    return any(field(note, "stopped") for note in notes)

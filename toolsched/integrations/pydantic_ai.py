@@ -1,0 +1,205 @@
+"""Pydantic AI: `Agent(model, capabilities=[ScheduledTools(scheduler)])`."""
+
+import copy
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, Self
+
+try:
+    import anyio
+    from pydantic_ai import RunContext, Tool, ToolDefinition, exceptions
+    from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+    from pydantic_ai.messages import (
+        BinaryContent,
+        ModelResponse,
+        TextPart,
+        ToolCallPart,
+        ToolReturn,
+        ToolReturnPart,
+    )
+    from pydantic_ai.models import ModelRequestContext
+    from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
+except ModuleNotFoundError as error:
+    advice = "ScheduledTools needs Pydantic AI: pip install 'toolsched[pydantic-ai]'"
+    raise ModuleNotFoundError(advice, name=error.name) from error
+
+from toolsched.core.calls import Call, Request, Result
+from toolsched.core.errors import ToolError
+from toolsched.formats.common import output
+from toolsched.integrations.guest import Arguments, Declarations, Guest, HintsByName, to_its_end
+from toolsched.integrations.turn import Turn
+from toolsched.scheduler import Scheduler
+from toolsched.tools.render import Rendered
+
+__all__ = ["ScheduledTools"]
+
+_SIGNALS = (
+    exceptions.ApprovalRequired,
+    exceptions.CallDeferred,
+    exceptions.ModelRetry,
+    exceptions.SkipToolExecution,
+    exceptions.UsageLimitExceeded,
+    exceptions.UserError,
+)
+
+
+class ScheduledTools(AbstractCapability[Any]):
+    """Offers the scheduler's tools, and runs each message's calls as one batch.
+
+    The agent's own tools join that batch. They run alone unless `hints` says otherwise.
+
+    Args:
+        hints: For the agent's own tools, by name: `Hints`, or the keywords of `@tool`.
+    """
+
+    def __init__(self, scheduler: Scheduler, *, hints: HintsByName | None = None) -> None:
+        self._scheduler = scheduler
+        self._definitions = scheduler.definitions("anthropic")
+        self._names = {definition["name"] for definition in self._definitions}
+        self._declarations = Declarations(hints, self._definitions)
+        self._begin_turn(None)
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        """A scheduler cannot be written in an agent spec."""
+
+    def get_ordering(self) -> CapabilityOrdering:
+        """Outermost, to see a call end whichever hook answers it."""
+        return CapabilityOrdering(position="outermost")
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        capability = copy.copy(self)
+        capability._begin_turn(ctx.deps)
+        return capability
+
+    def get_toolset(self) -> AbstractToolset[Any]:
+        return FunctionToolset([self._offer(definition) for definition in self._definitions])
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _Guests(toolset, self)
+
+    async def wrap_tool_validate(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: Any,
+        handler: Any,
+    ) -> Any:
+        """The agent validates a message's calls in order before it starts any of them."""
+        validated = await handler(args)
+        if tool_def.kind == "function" or ctx.tool_call_approved:
+            self._turn.expect(self._positions[call.tool_call_id])
+        return validated
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: Any,
+        handler: Any,
+    ) -> Any:
+        try:
+            return await handler(args)
+        finally:
+            self._turn.drop(self._positions[call.tool_call_id])
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """After a `stop_after` call, its output stands in for the model's last word."""
+        stopper, wanted = self._turn.stopper, request_context.model_request_parameters
+        self._begin_turn(ctx.deps)
+        if stopper and wanted.allow_text_output and not wanted.output_object:
+            raise exceptions.SkipModelRequest(ModelResponse([TextPart(output(stopper))]))
+        return request_context
+
+    def _begin_turn(self, deps: Any) -> None:
+        self._turn = Turn(self._scheduler, deps, grace=0.02, patience=60)
+        self._positions = defaultdict[str, int](count().__next__)
+
+    def _offer(self, definition: dict[str, Any]) -> Tool[Any]:
+        async def run(ctx: RunContext[Any], /, **arguments: Any) -> ToolReturn:
+            result = await self._run(Request(_call(ctx, definition["name"], arguments)))
+            if result.status != "ok":
+                raise exceptions.ToolFailed(result.output)
+            images = [BinaryContent(each.data, media_type=each.mime_type) for each in result.images]
+            return _tool_return(result, images)
+
+        name, description = definition["name"], definition["description"]
+        return Tool.from_schema(run, name, description, definition["input_schema"], takes_ctx=True)
+
+    async def _run(self, request: Request) -> Result:
+        return await self._turn.arun(self._positions[request.call.id], request)
+
+
+@dataclass
+class _Guests(WrapperToolset[Any]):
+    """Sends the calls of the agent's own tools through the scheduler."""
+
+    capability: ScheduledTools
+
+    async def call_tool(
+        self, name: str, tool_args: Arguments, ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        if name in self.capability._names:
+            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+
+        async def handler(arguments: Arguments) -> Rendered:
+            scope = anyio.CancelScope()  # which cancels a coroutine, and waits for a thread
+
+            async def work() -> Any:
+                with scope:
+                    return await self.wrapped.call_tool(name, arguments, ctx, tool)
+
+            try:
+                value = await to_its_end(work, scope.cancel)
+            except exceptions.ToolFailed as failure:
+                raise ToolError(failure.message) from None
+            return Rendered(value, _text(value))
+
+        guest, schema = Guest(_SIGNALS), tool.tool_def.parameters_json_schema
+        call, declarations = _call(ctx, name, tool_args), self.capability._declarations
+        result = await self.capability._run(guest.request(call, schema, declarations, handler))
+        if result.status == "ok":
+            return _bounded(result) if result.spill else result.value
+        if result.spill and isinstance(guest.signal, exceptions.ModelRetry):
+            raise exceptions.ModelRetry(result.output)
+        raise guest.signal or exceptions.ToolFailed(result.output)
+
+
+def _call(ctx: RunContext[Any], name: str, arguments: Arguments) -> Call:
+    return Call(id=ctx.tool_call_id or "", name=name, arguments=arguments)
+
+
+def _tool_return(result: Result, files: list[Any]) -> ToolReturn:
+    metadata = {"spill": result.spill.model_dump()} if result.spill else None
+    return ToolReturn([output(result), *files] if files else output(result), metadata=metadata)
+
+
+def _taken_apart(value: Any) -> tuple[ToolReturn, ToolReturnPart, list[Any]]:
+    """A tool's value as a `ToolReturn`, the part that it becomes, and its further content."""
+    whole = value if isinstance(value, ToolReturn) else ToolReturn(value)
+    content = [whole.content] if isinstance(whole.content, str) else list(whole.content or ())
+    return whole, ToolReturnPart("", whole.return_value), content
+
+
+def _text(value: Any) -> str:
+    _, part, content = _taken_apart(value)
+    return "\n".join([part.model_response_str(), *(c for c in content if isinstance(c, str))])
+
+
+def _bounded(result: Result) -> ToolReturn:
+    """The tool's own value, with the preview in place of its text."""
+    whole, part, content = _taken_apart(result.value)
+    preview = _tool_return(result, part.files)
+    return replace(
+        whole,
+        return_value=preview.return_value,
+        content=[each for each in content if not isinstance(each, str)] or None,
+        metadata=preview.metadata if whole.metadata is None else whole.metadata,
+    )
