@@ -1,11 +1,15 @@
 """Real S3 servers on loopback, each with a bucket made: moto's and SeaweedFS."""
 
 import json
+import selectors
 import socket
+import socketserver
 import subprocess
 import sys
 import tempfile
+import threading
 import uuid
+from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -99,8 +103,42 @@ def seaweedfs_server():
             *(f"-{part}.localSocket={folder}/{part}.sock" for part in ("s3", "filer")),
             *(f"-{flag}={port}" for flag, port in ports.items()),
         ]
-        with _serving(command, ports["s3.port"], folder) as s3:
-            yield s3
+        try:
+            with _serving(command, ports["s3.port"], folder) as s3:
+                yield s3
+        finally:  # no flag moves these sockets, and a killed server leaves them
+            for part in parts:
+                port = ports[f"{part}.port.grpc"]
+                Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock").unlink(missing_ok=True)
+
+
+@contextmanager
+def metered(s3):
+    """The same store through a relay, and a count of the bytes that go `up` and `down` it."""
+    traffic, port = Counter(), int(s3.endpoint.rpartition(":")[2])
+
+    def relay(client, *_):
+        with (
+            socket.create_connection(("127.0.0.1", port)) as server,
+            selectors.DefaultSelector() as ready,
+            suppress(ConnectionError),
+        ):
+            ready.register(client, selectors.EVENT_READ, ("up", server))
+            ready.register(server, selectors.EVENT_READ, ("down", client))
+            while True:
+                source, _, _, (way, target) = ready.select()[0][0]
+                if not (data := source.recv(2**20)):
+                    return
+                traffic[way] += len(data)
+                target.sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), relay) as listener:
+        listener.daemon_threads = True
+        threading.Thread(target=listener.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield replace(s3, endpoint=f"http://127.0.0.1:{listener.server_address[1]}"), traffic
+        finally:
+            listener.shutdown()
 
 
 @contextmanager
