@@ -29,7 +29,9 @@ class Api(httpx.Client):
 
         def ended():
             runs = self.task_runs_now(run_id)
-            return sum(run["state_type"] in FINAL for run in runs.values()) >= count and runs
+            # A run's state is read apart from the run, and may lag it.
+            states = [run["state"]["type"] for run in runs.values() if run["state"]]
+            return sum(state in FINAL for state in states) >= count and runs
 
         return eventually(ended)
 

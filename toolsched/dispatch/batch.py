@@ -251,6 +251,8 @@ class Batch:
             self.cancel()
         if job.journal and not (job.verdict or job.conduct.repeatable or self._admission.stopped):
             job.verdict = await in_thread(job.journal.begin, job.position)
+            if self._admission.stopped and not job.verdict:
+                await in_thread(job.journal.withdraw, job.position)
         if not job.verdict and (reason := self._admission.stopped):
             job.verdict = Outcome.skipped(reason)
         if job.verdict:

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from types import MappingProxyType
 
 from toolsched.engine.hold import Straggler
+from toolsched.threads import when_all
 
 _POLL_SECONDS = 0.005
 
@@ -60,8 +61,8 @@ class NestedGate:
         else:
             self._parent.dismiss(self, exclusive)
 
-    async def close(self) -> None:
-        pass
+    def give_back(self) -> Future[None]:
+        return when_all([])
 
 
 class OpenGate:
@@ -71,8 +72,8 @@ class OpenGate:
     def leave(self, exclusive: bool, straggler: Straggler | None) -> None:
         pass
 
-    async def close(self) -> None:
-        pass
+    def give_back(self) -> Future[None]:
+        return when_all([])
 
 
 _parents: ContextVar[Mapping[str | None, Parent]] = ContextVar(

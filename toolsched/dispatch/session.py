@@ -28,6 +28,7 @@ from toolsched.threads import despite_cancellation, in_thread
 
 _POLL_SECONDS = 0.02
 _THREAD_PATIENCE = 1.0  # how long a cancelled batch waits for the threads that it interrupted
+_RELEASE_PATIENCE = 5.0
 
 
 class Session:
@@ -38,6 +39,7 @@ class Session:
         self._scope = scope
         self._is_closing = False
         self._batches: set[Future[None]] = set()
+        self._releases: set[Future[None]] = set()  # slots on their way back to the server
         self.flow_run = flow_run = FlowRun(server, name)
         self._report = Report(flow_run)
 
@@ -59,6 +61,7 @@ class Session:
         wait(list(self._batches))
         ending = "Cancelled" if self.flow_run.cancelled.is_set() else ending
         self._lane.close(ending)
+        wait(list(self._releases), _RELEASE_PATIENCE)
         self._report.summarise(self._lane.counts)
         self.flow_run.close(ending, why + tally(self._lane.counts))
 
@@ -112,7 +115,7 @@ class Session:
 
     @asynccontextmanager
     async def _batch(self, options: Options) -> AsyncIterator[tuple[Setup, Batch]]:
-        """On the way out, whatever the reason, every job is settled and every slot is released."""
+        """On the way out, whatever the reason, every job is settled and every slot given back."""
 
         def is_cancelled() -> bool:
             asked = options.cancel is not None and options.cancel.is_set()
@@ -123,6 +126,7 @@ class Session:
                 await asyncio.sleep(_POLL_SECONDS)
             batch.cancel()
 
+        await self._until_released()  # or this batch would find the last one in its way
         gate, ended = self._gate(), Future[None]()
         setup = Setup(
             self._host,
@@ -148,12 +152,24 @@ class Session:
                         await batch.finish()
                     finally:
                         watcher.cancel()
-                        await despite_cancellation(asyncio.create_task(_let_go(batch, gate)))
+                        await despite_cancellation(asyncio.create_task(self._let_go(batch, gate)))
         finally:
             self._batches.discard(ended)
             ended.set_result(None)
         if self.flow_run.cancelled.is_set():
             raise RunCancelled(f"the flow run was cancelled: {self.flow_run.url}")
+
+    async def _let_go(self, batch: Batch, gate: Gate) -> None:
+        """Results do not wait for the server to take the slots back, but a cancellation does."""
+        if batch.cancelled.done():
+            await _up_to(_THREAD_PATIENCE, [each.ended for each in batch.stragglers])
+        self._releases.add(release := gate.give_back())
+        release.add_done_callback(self._releases.discard)
+        if batch.cancelled.done():
+            await self._until_released()
+
+    async def _until_released(self) -> None:
+        await _up_to(_RELEASE_PATIENCE, list(self._releases))
 
     def _gate(self) -> Gate:
         if parent := parent_in(self._scope):
@@ -188,8 +204,6 @@ def _may_start_early(job: Job, references: bool) -> bool:
     return job.conduct.read_only and is_plain
 
 
-async def _let_go(batch: Batch, gate: Gate) -> None:
-    if batch.cancelled.done() and batch.stragglers:
-        threads = [asyncio.wrap_future(each.ended) for each in batch.stragglers]
-        await asyncio.wait(threads, timeout=_THREAD_PATIENCE)
-    await gate.close()
+async def _up_to(seconds: float, futures: list[Future[None]]) -> None:
+    if futures:
+        await asyncio.wait(map(asyncio.wrap_future, futures), timeout=seconds)
