@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from enum import Enum
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel
 
@@ -17,7 +17,6 @@ from toolsched.dispatch.host import BeforeCall, Host, OnResult, Options
 from toolsched.run import Calls, Run, Work, current_run, follows_references, perform
 from toolsched.runlog.replay import LoggedRun, find_run
 from toolsched.runlog.shapers import Shaper
-from toolsched.settings import Settings, load_settings
 from toolsched.spill.policy import SpillPolicy, check_cap
 from toolsched.spill.reader import read_spill_tool
 from toolsched.spill.store import Store
@@ -27,6 +26,9 @@ from toolsched.tools.loading import load_tools
 from toolsched.tools.mcp.config import McpSource, read_config
 from toolsched.tools.tool import AnyTool
 from toolsched.tools.toolbox import Toolbox, as_tool
+
+if TYPE_CHECKING:
+    from toolsched.settings import Settings
 
 
 class _Default(Enum):
@@ -92,7 +94,9 @@ class Scheduler:
             wait_timeout=wait_timeout,
             grace_period=grace_period,
         )
-        settings = load_settings(**given, **({} if scope is _Default.SETTING else {"scope": scope}))
+        settings = _load_settings(
+            **given, **({} if scope is _Default.SETTING else {"scope": scope})
+        )
         own = load_tools(settings.tools) if tools is None else [as_tool(each) for each in tools]
         store = Store(settings.spill)
         with ExitStack() as resources:
@@ -191,7 +195,7 @@ class Scheduler:
         name: str | None = None,
     ) -> Run:
         """One flow run, with this `name`, for a whole conversation."""
-        settings = self._host.settings if scope is _Default.SETTING else load_settings(scope=scope)
+        settings = self._host.settings if scope is _Default.SETTING else _load_settings(scope=scope)
         return Run(self._host, settings.scope, context, name)
 
     def replay(self, run_id: str | None = None) -> LoggedRun:
@@ -236,6 +240,12 @@ def plan_of(scheduler: Scheduler, work: Work) -> Plan:
     return make_plan(calls, work.graph, decisions, accesses, host.settings.max_concurrency)
 
 
+def _load_settings(**arguments: Any) -> "Settings":
+    from toolsched.settings import load_settings  # a quarter of the time of `import toolsched`
+
+    return load_settings(**arguments)
+
+
 def _given(**arguments: Any) -> dict[str, Any]:
     """A model gives only the fields that were set, so the settings fill in the others."""
     return {
@@ -246,7 +256,7 @@ def _given(**arguments: Any) -> dict[str, Any]:
 
 
 def _connect(
-    source: McpSource | None, settings: Settings, resources: ExitStack
+    source: McpSource | None, settings: "Settings", resources: ExitStack
 ) -> tuple[list[AnyTool], dict[str, str]]:
     """The tools of the MCP servers, and why any server has none."""
     if not (configs := read_config(source) if source else None):
@@ -260,7 +270,7 @@ def _connect(
     return servers.tools, servers.failures
 
 
-def _with_built_ins(tools: list[AnyTool], settings: Settings, store: Store) -> list[AnyTool]:
+def _with_built_ins(tools: list[AnyTool], settings: "Settings", store: Store) -> list[AnyTool]:
     for tool in tools:
         if not isinstance(tool.spill, bool):
             try:

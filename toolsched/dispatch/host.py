@@ -3,13 +3,15 @@
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolsched.core.calls import Call, Result
 from toolsched.runlog.shapers import Shaper
-from toolsched.settings import Settings
 from toolsched.spill.store import Store
 from toolsched.tools.toolbox import Toolbox
+
+if TYPE_CHECKING:
+    from toolsched.settings import Settings
 
 Verdict = Call | str | bool | None
 BeforeCall = Callable[[Call], Verdict | Awaitable[Verdict]]
@@ -18,7 +20,7 @@ OnResult = Callable[[Result], object]
 
 @dataclass(frozen=True, eq=False)
 class Host:
-    settings: Settings
+    settings: "Settings"
     toolbox: Toolbox
     store: Store
     shapers: Sequence[Shaper]
