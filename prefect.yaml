@@ -1,10 +1,9 @@
 # `toolsched up` deploys these and runs a worker. docs/production.md has the steps by hand.
 name: toolsched
 
-# Filled in on the worker: a run takes its code and settings from where the worker was started.
+# No path is stored: a run takes its code and settings from where its worker was started.
 pull:
-  - prefect.deployments.steps.set_working_directory:
-      directory: "{{ $PWD }}"
+  - toolsched.deploy.worker_folder: {}
 
 deployments:
   - name: on-demand

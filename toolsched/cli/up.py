@@ -5,7 +5,6 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
@@ -65,7 +64,7 @@ def _run(settings: Settings, services: "Services", viewer_port: int) -> None:
 
     project = Project.read(settings) if FILE.exists() else None
     server, store = connect(settings), Store(settings.spill)
-    environment = {**os.environ, **server.environment, "PWD": str(Path.cwd())}
+    environment = os.environ | server.environment
     viewer = settings.spill.viewer_url or local.viewer_url(settings.home, server.api_url, store)
     if not (viewer or store.is_s3):  # a signed link opens anywhere, and a loopback one only here
         viewer = environment["TOOLSCHED_SPILL__VIEWER_URL"] = f"http://127.0.0.1:{viewer_port}"

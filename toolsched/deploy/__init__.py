@@ -1,6 +1,9 @@
 """Flows to deploy. In `prefect.yaml`, write `entrypoint: toolsched.deploy.run_batch`."""
 
+import os
 from collections.abc import Sequence
+
+import psutil
 
 from toolsched.batchfile import calls_in, read_document
 from toolsched.core.calls import Call, has_failed
@@ -11,9 +14,7 @@ from toolsched.runlog import prune as pruning
 from toolsched.scheduler import Scheduler
 from toolsched.settings import Settings, load_settings
 
-__all__ = ["prune", "run_batch"]
-
-_MOST_NAMED = 5
+__all__ = ["prune", "run_batch", "worker_folder"]
 
 
 @deployable
@@ -38,7 +39,7 @@ def run_batch(
 
     message = tally(result.status for result in results)
     if failed := [label(result.id) for result in results if has_failed(result)]:
-        message += f". See {', '.join(failed[:_MOST_NAMED])}{', …' * (len(failed) > _MOST_NAMED)}"
+        message += f" (not ok: {label(', '.join(failed), 200)})"
     return Verdict(message, failed=fail_on_error and bool(failed))
 
 
@@ -52,6 +53,14 @@ def prune(older_than: str = "7d") -> Verdict:
     settings = load_settings()
     removed = pruning.prune(settings.home, settings.spill, pruning.parse_age(older_than))
     return Verdict(f"Removed {len(removed):,} file{'s' * (len(removed) != 1)}.")
+
+
+def worker_folder() -> dict[str, str]:
+    """A pull step: take code and settings from the folder where the worker was started.
+
+    Prefect's own steps would store the deployer's path, even when it is given as a variable.
+    """
+    return {"directory": psutil.Process(os.getppid()).cwd()}
 
 
 def _calls_at(url: str, settings: Settings) -> list[Call]:

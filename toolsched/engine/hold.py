@@ -28,7 +28,6 @@ _MAKE_WAY = 0.25  # longer than the longest pause between a waiter's tries
 _LINGER = 0.05  # longer than the gap between one call and the next
 _ANNOUNCE_AFTER = 0.25
 _LOG_AFTER = 1.0
-_RELEASE_PATIENCE = 5.0
 
 
 class NoSlot(Exception):
@@ -39,7 +38,6 @@ class Gate(Protocol):
     async def enter(self, exclusive: bool) -> None: ...
     def leave(self, exclusive: bool, straggler: "Straggler | None") -> None: ...
     def give_back(self) -> Future[None]: ...
-    async def close(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -138,9 +136,6 @@ class Hold:
             )
 
         return spawn(give_back)
-
-    async def close(self) -> None:
-        await asyncio.wait([asyncio.wrap_future(self.give_back())], timeout=_RELEASE_PATIENCE)
 
     def _advance(self) -> None:
         """Let calls through, in order, while the leases cover them."""

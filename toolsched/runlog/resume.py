@@ -81,6 +81,11 @@ class Journal:
                 return next((_decode(end) for end in ends if end), _UNSETTLED)
         return Outcome.skipped("the call is not repeatable, and its start could not be stored")
 
+    def withdraw(self, position: int) -> None:
+        """Undo `begin` for a call that will not run after all."""
+        with self._noting_failure():
+            self._store.remove(self._name(f"{position}.started"))
+
     def finish(self, position: int, outcome: Outcome) -> None:
         if not self._failed and outcome.status in _KEPT:
             with self._noting_failure():
