@@ -9,7 +9,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import AIMessage, ToolMessage
-from langchain_core.tools import InjectedToolCallId
+from langchain_core.tools import InjectedToolCallId, StructuredTool, ToolException
 from langchain_core.tools import tool as langchain_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -180,6 +180,18 @@ def test_a_persons_rejections_and_edits_hold(scheduler, name, step):
     decisions = [{"type": "reject"}, edit, {"type": "approve"}]
     agent.invoke(Command(resume={"decisions": decisions}), THREAD)
     assert log == [9, 2]
+
+
+def test_a_tool_with_a_bare_schema_runs_and_its_handled_error_stops_nothing(scheduler):
+    def refuse():
+        raise ToolException("Not now.")
+
+    gate = StructuredTool(
+        name="gate", func=refuse, args_schema={"type": "object"}, handle_tool_error=True
+    )
+    node = ScheduledToolNode(scheduler, [gate], hints={"gate": {"stop_after": True}})
+    graph_of(node, model := ChatModel(turns=[["gate", "ours"]])).invoke(GO)
+    assert answers(model.seen) == [(False, "Error: Not now."), (True, "(no output)")]
 
 
 def test_tools_that_cannot_work_are_refused(scheduler):

@@ -16,6 +16,8 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import Hooks
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolRetriesExceeded
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as EveryToolModel
 from pydantic_ai.toolsets import FunctionToolset
 
@@ -94,6 +96,13 @@ async def test_a_spill_replaces_text_and_keeps_images(agent_of):
     assert theirs.metadata["spill"]["locator"] in theirs.content[0]
     assert [each.data for each in theirs.files + ours.files] == [PNG, PNG]
     assert [each.data for each in messages[2].parts[-1].content] == [PNG]
+
+
+async def test_the_schedulers_tools_take_whatever_a_model_writes(agent_of):
+    parts = [ToolCallPart("a_chart", each) for each in ("", "null", "[1]", '{"a":')]
+    script = [ModelResponse(parts), ModelResponse([TextPart("Done.")])]
+    result = await agent_of().run("Go.", model=FunctionModel(lambda *_: script.pop(0)))
+    assert [answer.ok for answer in answers(result.all_messages())] == [True, True, False, False]
 
 
 async def test_retries_and_failures_keep_their_meaning(agent_of):

@@ -90,9 +90,9 @@ class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
     def _guest(
         self, request: ToolCallRequest, seat: "_Seat", run: Callable[[Arguments], Any]
     ) -> tuple[Guest, Request]:
-        guest, schema = Guest((GraphBubbleUp,)), {"properties": getattr(request.tool, "args", {})}
+        guest = Guest((GraphBubbleUp,))
         call = seat.call(request.tool_call["name"], request.tool_call["args"])
-        return guest, guest.request(call, schema, self._declarations, run)
+        return guest, guest.request(call, _schema(request.tool), self._declarations, run)
 
 
 class ScheduledToolNode(ToolNode):
@@ -241,6 +241,12 @@ class _Offered(BaseTool):
 
 def _with(request: ToolCallRequest, arguments: Arguments) -> ToolCallRequest:
     return request.override(tool_call={**request.tool_call, "args": arguments})
+
+
+def _schema(tool: BaseTool | None) -> dict[str, Any]:
+    if tool is None:
+        return {}
+    return tool.args_schema if isinstance(tool.args_schema, dict) else {"properties": tool.args}
 
 
 def _is_threaded(tool: BaseTool | None) -> bool:

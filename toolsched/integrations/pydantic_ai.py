@@ -26,10 +26,12 @@ except ModuleNotFoundError as error:
 
 from toolsched.core.calls import Call, Request, Result
 from toolsched.core.errors import ToolError
+from toolsched.core.references import BadArguments
 from toolsched.formats.common import output
 from toolsched.integrations.guest import Arguments, Declarations, Guest, HintsByName, to_its_end
 from toolsched.integrations.turn import Turn
 from toolsched.scheduler import Scheduler
+from toolsched.tools.arguments import parse
 from toolsched.tools.render import Rendered
 
 __all__ = ["ScheduledTools"]
@@ -89,7 +91,7 @@ class ScheduledTools(AbstractCapability[Any]):
         handler: Any,
     ) -> Any:
         """The agent validates a message's calls in order before it starts any of them."""
-        validated = await handler(args)
+        validated = await handler(_parsed(args) if call.tool_name in self._names else args)
         if tool_def.kind == "function" or ctx.tool_call_approved:
             self._turn.expect(self._positions[call.tool_call_id])
         return validated
@@ -170,6 +172,13 @@ class _Guests(WrapperToolset[Any]):
         if result.spill and isinstance(guest.signal, exceptions.ModelRetry):
             raise exceptions.ModelRetry(result.output)
         raise guest.signal or exceptions.ToolFailed(result.output)
+
+
+def _parsed(arguments: Any) -> Arguments:
+    try:
+        return parse(arguments)
+    except BadArguments as error:
+        raise exceptions.ToolFailed(f"Error: {error}.") from None
 
 
 def _call(ctx: RunContext[Any], name: str, arguments: Arguments) -> Call:
