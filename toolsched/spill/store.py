@@ -1,5 +1,6 @@
 """Files under one fsspec root. Every operation ends, or raises `StoreError`, within a timeout."""
 
+import os
 import re
 import threading
 import time
@@ -84,6 +85,9 @@ class Store:
             try:
                 with self._create(fs, path, "xb") as file:
                     file.write(data)
+                    if self.is_local:  # a claim must outlast a power cut
+                        file.flush()
+                        os.fsync(file.fileno())
             except OSError as error:
                 # S3 servers differ in how they refuse a key that exists.
                 if isinstance(error, FileExistsError) or (self.is_s3 and fs.exists(path)):
