@@ -101,6 +101,8 @@ def _load_yaml(data: bytes) -> Any:
     try:
         documents = [each for each in yaml.load_all(data) if each is not None]
     except YAMLError as error:
+        if isinstance(error.__context__, UnicodeError):
+            raise error.__context__ from None
         if mark := getattr(error, "problem_mark", None):
             problem = label(str(getattr(error, "problem", "")), 200)
             raise ValueError(f"{problem}: line {mark.line + 1} column {mark.column + 1}") from None
