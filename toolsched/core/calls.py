@@ -39,7 +39,9 @@ class Call(BaseModel):
     depends_on: Annotated[
         list[_Id], BeforeValidator(lambda value: [] if value is None else value)
     ] = Field(default_factory=list, description="Calls that settle before this one starts.")
-    hints: Hints | None = Field(default=None, description="Override the tool's, field by field.")
+    hints: Hints | None = Field(
+        default=None, title="Hints", description="Override the tool's, field by field."
+    )
     stop_after: bool = Field(default=False, description="On success, skip all unstarted calls.")
 
 
