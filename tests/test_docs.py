@@ -1,0 +1,54 @@
+"""The docs' code runs, their links lead somewhere, and the references leave nothing out."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import toolsched
+from tests.support.programs import ROOT
+from toolsched.cli import app
+from toolsched.settings import Settings
+
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text("utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+CODE = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", PAGES[page], flags=re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if CODE.search(text)])
+def test_the_code_of_a_page_runs_as_one_script(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / "page.py").write_text("\n".join(CODE.findall(PAGES[page])), "utf-8")
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        path = ((ROOT / page).parent / target).resolve() if target else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(str(path.relative_to(ROOT))), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("docs/api.md", [f"`{name}" for name in toolsched.__all__]),
+        ("docs/settings.md", [f"`{name}`" for name in Settings.model_fields]),
+        ("docs/cli.md", [f"`toolsched {name}" for name in app if not name.startswith("-")]),
+        ("README.md", [page for page in PAGES if page != "README.md"]),
+    ],
+)
+def test_a_reference_leaves_nothing_out(page, names):
+    assert [name for name in names if name not in PAGES[page]] == []
