@@ -14,6 +14,8 @@ from toolsched.cli import main
 
 DAY = 86_400
 
+pytestmark = pytest.mark.filterwarnings("ignore:Cyclopts application invoked without tokens")
+
 
 @pytest.fixture
 def command(old_home, monkeypatch, capsys):

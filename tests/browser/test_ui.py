@@ -1,0 +1,112 @@
+"""The real Prefect UI in Chromium: from a run's link to the bytes of a spill."""
+
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.batches import PATIENCE, calls
+from tests.support.programs import require
+from tests.support.s3 import moto_server
+from tests.support.stores import policy_for
+from toolsched import Call, Scheduler, SpillPolicy, tool
+
+BAIT = "/bait.png"
+MARKUP = f"<img src={BAIT}>![x]({BAIT})"
+HOSTILE = [
+    f"<script>fetch('{BAIT}')</script>",
+    MARKUP,
+    "```",
+    f"![after a fence]({BAIT})",
+    "``````",
+    f"\r~~~\r![after a longer one]({BAIT})",
+    "\x1b[31mé😀",
+]
+TEXT = "\n".join(HOSTILE + [f"line {number}" for number in range(10_000)])
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+@pytest.fixture(scope="module")
+def context():
+    """A browser that resolves no name. It draws no timeline, which is slow without a GPU."""
+    chromium = require("chromium", "Debian's chromium")
+    flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-3d-apis"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=flags)
+        context = browser.new_context(viewport={"width": 1600, "height": 1200})
+        context.set_default_timeout(PATIENCE * 1000)
+        yield context
+
+
+@pytest.fixture
+def page(context):
+    """The test fails if the page asks for the bait."""
+    asked = []
+    with context.new_page() as page:
+        page.on("request", lambda request: asked.append(request.url))
+        yield page
+    assert asked
+    assert [url for url in asked if BAIT in url] == []
+
+
+@pytest.fixture(params=["local", "s3"])
+def policy(request, tmp_path):
+    if request.param == "local":
+        yield SpillPolicy(url=tmp_path)
+    else:
+        with moto_server() as s3:
+            yield policy_for(s3)
+
+
+def run_of(tools, batch, policy=None):
+    scheduler = Scheduler(tools, spill=policy)
+    with scheduler.open() as run:
+        scheduler.execute(batch)
+    return run
+
+
+def open_artifact(page, run, key):
+    page.goto(run.url)
+    page.get_by_role("tab", name="Artifacts").click()
+    page.get_by_role("link", name=key).click()
+
+
+def test_a_spills_artifact_shows_text_and_its_link_opens_the_exact_bytes(page, policy):
+    run = run_of([tool(lambda: TEXT, name="fetch")], calls("fetch"), policy)
+    open_artifact(page, run, "spill-fetch-0")
+
+    preview = page.locator("pre").first
+    for line in [*HOSTILE[:5], r"\x1b[31mé😀", "line 9999"]:
+        expect(preview).to_contain_text(line)
+    with page.context.expect_event("response", lambda answer: ".result." in answer.url) as opened:
+        page.get_by_role("link", name="Open the whole result").click()
+
+    assert opened.value.body() == TEXT.encode()
+    expect(opened.value.frame.locator("body > pre")).to_contain_text(MARKUP)
+
+
+def test_the_summary_the_logs_and_the_task_runs_show_names_and_errors_as_text(page, api, scope):
+    def fail():
+        raise ValueError(MARKUP)
+
+    tools = [tool(fail, name=MARKUP), tool(lambda: b"\xff\0", name="data", read_only=True)]
+    batch = [Call(id=f"`|\n{MARKUP}", name=MARKUP), Call(id='"]-->x', name="data")]
+    run = run_of(tools, batch)
+    api.task_runs(run.id, 2)
+
+    page.goto(run.url)
+    expect(page.get_by_role("log")).to_contain_text(f"ValueError: {MARKUP}")
+    page.get_by_role("tab", name="Task Runs").click()
+    for kind in ("exclusive", "parallel"):
+        expect(page.get_by_text(f"toolsched.{scope}.{kind}")).to_be_visible()
+
+    open_artifact(page, run, "toolsched-summary")
+    expect(page.get_by_role("row")).to_have_count(3)
+    expect(page.get_by_role("row").nth(1)).to_contain_text(MARKUP[:20])
+    expect(page.locator("svg.flowchart .node")).to_contain_text([MARKUP[:20], '"]-->x'])
+    expect(page.locator("svg.flowchart .flowchart-link")).to_have_count(1)
+    with page.expect_download() as download:
+        page.get_by_role("link", name=re.compile(r"2\sbytes")).click()
+    assert Path(download.value.path()).read_bytes() == b"\xff\0"
