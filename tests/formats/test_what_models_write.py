@@ -149,12 +149,14 @@ def test_arguments_nested_without_end_are_an_error(respond):
     assert statuses(respond(*(("echo", each) for each in deep))) == ["error"] * 2
 
 
-def test_a_megabyte_of_argument_runs_and_stays_out_of_prefect(scheduler, provider, api):
+def test_a_megabyte_of_argument_runs_and_stays_out_of_prefect(scheduler, api):
     with scheduler.open() as run:
-        reply = scheduler.respond(provider.response(("big", "echo", {"x": "m" * 1_000_000})))
-    assert len(reply.results[0].value) == 1_000_000
-    assert len(provider.answers(reply.messages)[0][1]) <= 50_000
-    assert len(str([api.task_runs(run.id, 1), api.artifacts(run.id), api.logs(run.id)])) < 200_000
+        for provider in (kind("") for kind in PROVIDERS):
+            call = provider.name, "echo", {"x": "m" * 1_000_000}
+            reply = scheduler.respond(provider.response(call))
+            assert len(reply.results[0].value) == 1_000_000
+            assert len(provider.answers(reply.messages)[0][1]) <= 50_000
+    assert len(str([api.task_runs(run.id, 4), api.artifacts(run.id), api.logs(run.id)])) < 400_000
 
 
 def test_an_empty_result_is_one_that_the_provider_accepts(respond):

@@ -182,6 +182,14 @@ async def test_a_tool_may_run_another_agent(agent_of):
     assert (answers(result.all_messages()), result.output) == ([(True, "Goodbye.")], "Done.")
 
 
+async def test_a_tool_may_call_another_through_its_agent(agent_of):
+    async def relay(ctx: RunContext):
+        return await ctx.tool_manager.handle_call(ToolCallPart("note", {"n": 1}))
+
+    await agent_of(["relay", *notes(2)], tools=[relay, note]).run("Go.")
+    assert log == [1, 2]
+
+
 async def test_cancelling_a_run_interrupts_its_tool_and_starts_no_more(agent_of):
     started = asyncio.Event()
 
