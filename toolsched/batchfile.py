@@ -35,7 +35,7 @@ def read_document(location: str, policy: SpillPolicy) -> Any:
     except UnicodeError as error:
         raise ConfigError(f"{name} is not in UTF-8; save it as that ({error})") from None
     except ValueError as error:
-        why = error if data.strip() else "it is empty"
+        why = _cause(error) if data.strip() else "it is empty"
         raise ConfigError(f"{name} is not valid {'JSON' if is_json else 'YAML'}: {why}") from None
     if document is None:
         raise ConfigError(f"{name} is empty; it should hold {_FORMS}")
@@ -71,6 +71,24 @@ def _read(location: str, name: str, policy: SpillPolicy) -> bytes:
             return file_.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {name}: {error.strerror or describe(error)}") from None
+
+
+def _cause(error: ValueError) -> str:
+    """The parser's words, with what it stopped at, which is often what only looks like JSON."""
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    rest = error.doc[error.pos : error.pos + 30]
+    if not rest.strip():
+        what = "it ends too soon"
+    elif rest.startswith(("//", "/*", "#")):
+        what = "JSON has no comments"
+    elif rest.startswith("```"):
+        what = "remove the code fence"
+    elif rest[0] in "]}" and error.doc[: error.pos].rstrip().endswith(","):
+        what = "remove the trailing comma"
+    else:
+        what = f"{error.msg.removesuffix(' at')} at {label(rest, 20)}"
+    return f"{what}: line {error.lineno} column {error.colno}"
 
 
 def _starts_as_json(data: bytes) -> bool:
