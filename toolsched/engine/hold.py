@@ -7,6 +7,7 @@ is idle, and after a tenure makes way for whoever is waiting.
 
 import asyncio
 import math
+import random
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from typing import Protocol
 
 from toolsched.core.errors import ServerError
 from toolsched.engine.limits import Limits
-from toolsched.engine.server import Server, pause
+from toolsched.engine.server import Server
 from toolsched.engine.slots import Slots
 from toolsched.settings import Settings
 from toolsched.threads import in_thread, notify, spawn, when_all
@@ -63,6 +64,17 @@ class _Scope:
 @cache
 def _scope(server: Server, name: str) -> _Scope:
     return _Scope(Limits(server, name))
+
+
+def _pause(waited: float, took: float, *, is_next: bool) -> float:
+    """Seconds until a waiter's next try.
+
+    The server keeps no queue, and tries slow it. So only those whose turn it should be try often:
+    a writer that is next, and whoever has waited out a few tenures. After many, speed is moot.
+    """
+    is_eager = is_next or waited < _ANNOUNCE_AFTER or waited > 2.5 * TENURE
+    mean = 0.025 if is_eager and waited < 20 * TENURE else 0.12
+    return min(max(mean, took), 0.15) * random.uniform(0.7, 1.3)
 
 
 class Hold:
@@ -186,6 +198,7 @@ class Hold:
 
     async def _lease_more(self) -> None:
         since = self._blocked_since = self._blocked_since or time.monotonic()
+        began = time.monotonic()
         if self._queue[0][0]:
             is_idle = not self._busy
             cause = await in_thread(lambda: self._slots.take_exclusive(is_idle=is_idle))
@@ -197,7 +210,7 @@ class Hold:
             )
         self._advance()
 
-        waited = time.monotonic() - since
+        took, waited = time.monotonic() - began, time.monotonic() - since
         is_waiting = bool(cause and self._queue and self._blocked_since)
         if waited > _ANNOUNCE_AFTER:
             self._turn_began = time.monotonic()
@@ -205,7 +218,7 @@ class Hold:
             await in_thread(lambda: self._slots.announce(is_waiting=is_waiting))
         if cause:
             self._report(cause, waited if is_waiting else 0)
-            await asyncio.sleep(pause(waited))
+            await asyncio.sleep(_pause(waited, took, is_next=self._slots.has_exclusive))
 
     def _report(self, cause: str, waited: float) -> None:
         """Log a wait that has become long, and end one that has become too long."""

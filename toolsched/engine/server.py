@@ -113,7 +113,7 @@ class Server:
             else:
                 self._down_since = None
                 return answer
-            time.sleep(pause(time.monotonic() - started))
+            time.sleep(_pause(time.monotonic() - started))
 
     def check(self) -> None:
         """Raise `ServerError` unless an API answers at the address, and soon."""
@@ -138,7 +138,7 @@ def _public(url: str) -> str:
     return str(httpx.URL(url).copy_with(userinfo=b"")).rstrip("/")
 
 
-def pause(waited: float) -> float:
+def _pause(waited: float) -> float:
     """Seconds until the next try: 10 to 40 ms at first, five times that in a long wait."""
     return random.uniform(0.01, 0.04) * min(5, 1 + waited / 2.5)
 

@@ -78,7 +78,7 @@ class Slots:
                         return _WRITER
                     undo.pop_all()
                     self._parallel = [*self._parallel, lease]
-            if not self.is_alone:
+            if not (self.is_alone or (is_turnstile and lease)):  # then the calls start first
                 self._drop_exclusive()
             if lease:
                 return None
@@ -104,14 +104,15 @@ class Slots:
     def is_in_the_way(self) -> bool:
         """Whether another batch waits, or an operator has cut a limit below what is held."""
         if self._limits.read("waiting").held > bool(self._waiting):
+            self._was_refused = True  # as the next try would be
             return True
         kinds: list[Kind] = ["parallel", "exclusive"] if self._exclusive else ["parallel"]
         return any(usage.held > usage.limit for usage in map(self._limits.read, kinds))
 
     def release(self) -> None:
         with self._lock:
+            self._drop_exclusive()  # first, as every waiter watches it
             self._drop_parallel()
-            self._drop_exclusive()
             self.announce(is_waiting=False)
 
     def close(self) -> None:
