@@ -58,9 +58,9 @@ def test_a_log_cut_at_any_byte_replays_up_to_the_cut(scheduler, old_log):
     [
         lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"),
         lambda data: b"\n" + data.replace(b"\n", b"\n \n"),
-        lambda data: data.replace(b'"tool":', b'"new": 1, "tool":') + b'{"v": 1, "event": "new"}',
+        lambda data: data.replace(b'"tool":', b'"new": 1, "tool":'),
     ],
-    ids=["by Windows", "with blank lines", "with later fields and events"],
+    ids=["by Windows", "with blank lines", "with later fields"],
 )
 def test_a_log_that_was_saved_again_replays_the_same(scheduler, old_log, resave):
     before = scheduler.replay(str(old_log))
@@ -73,6 +73,7 @@ def test_a_log_that_was_saved_again_replays_the_same(scheduler, old_log, resave)
     [
         (b'"v": 1', b'"v": 2', "format version 2; upgrade"),
         (b'"number": 3', b'"number: 3', "line 6 of .* is damaged"),
+        (b'"settle"', b'"Settle"', "line 3 of .* is not an event"),
         (b'"event"', b'"kind"', "not a toolsched run log"),
     ],
 )

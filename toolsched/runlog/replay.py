@@ -84,7 +84,7 @@ def find_run(run: str | None, home: Path, policy: SpillPolicy) -> LoggedRun:
 
     By default, the latest run here.
     """
-    if run and run.endswith(".jsonl"):
+    if run and Path(run).suffix.lower() == ".jsonl":
         return read_log(Path(run), policy)
     logs = {path.stem: path for path in local_logs(home)}
     if run is None:
@@ -127,7 +127,7 @@ def _parse(lines: Iterable[bytes], name: str, policy: SpillPolicy) -> LoggedRun:
         for event in events:
             if event["event"] == "end":
                 run |= {"state": event["state"], "ended": event["time"]}
-            elif event["event"] in ("start", "settle"):  # a later release may add other events
+            else:
                 moment = "started" if event["event"] == "start" else "ended"
                 calls.setdefault(event["number"], {}).update(event | {moment: event["time"]})
         # Sub-calls are numbered as they are made, and read best right after their program.
@@ -148,14 +148,14 @@ def _events(lines: Iterable[bytes], name: str) -> Iterator[dict[str, Any]]:
         if line.isspace():
             continue
         if torn:
-            raise ConfigError(f"line {torn} of {name} is damaged")
+            raise ConfigError(f"line {torn} of {name} is damaged: it is not one JSON object")
         try:
             event = dict(json.loads(line))
         except (ValueError, TypeError, RecursionError):
             torn = number  # no error if it is the last: the process died while writing it
             continue
-        if event["v"] != VERSION:
-            raise ConfigError(
-                f"{name} has format version {label(str(event['v']))}; upgrade toolsched to read it"
-            )
+        if isinstance(version := event["v"], int) and version > VERSION:
+            raise ConfigError(f"{name} has format version {version}; upgrade toolsched to read it")
+        if version != VERSION or event["event"] not in ("run", "start", "settle", "end"):
+            raise ConfigError(f"line {number} of {name} is not an event of a run log")
         yield event
