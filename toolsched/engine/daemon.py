@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.routing import Mount
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolsched.engine import local
 from toolsched.engine.processes import Mark
@@ -43,6 +43,28 @@ class Doorman:
                 return await refusal(scope, receive, send)
             self.last_request = time.monotonic()
         return await self._app(scope, receive, send)
+
+
+class OneLeaseAtATime:
+    """Of two requests that take or return slots at once, SQLite would fail one with a 503."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._turn = asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not scope.get("path", "").endswith(("/increment-with-lease", "/decrement-with-lease")):
+            return await self._app(scope, receive, send)
+        # Read first, so that a client that stalls holds up no other.
+        early = [await receive()]
+        while early[-1].get("more_body"):
+            early.append(await receive())
+
+        async def replay() -> Message:
+            return early.pop(0) if early else await receive()
+
+        async with self._turn:
+            return await self._app(scope, replay, send)
 
 
 def prefect_environment(launch: local.Launch, port: int) -> dict[str, str]:
@@ -103,7 +125,7 @@ def _app(launch: local.Launch, port: int) -> ASGIApp:
     app.router.lifespan_context = lifespan
     spills = viewer(lambda: [*local.local_stores(launch.home), own_store])
     app.router.routes.insert(0, Mount("/spills", spills))
-    return app
+    return OneLeaseAtATime(app)
 
 
 async def _serve(launch: local.Launch) -> None:

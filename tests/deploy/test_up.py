@@ -1,0 +1,128 @@
+"""`toolsched up` in this checkout, with its own home, and the deployments of `prefect.yaml`."""
+
+import json
+import re
+import signal
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.background import in_background
+from tests.support.deployments import deployment, ending, launch
+from tests.support.prefect_api import Api
+from tests.support.programs import ROOT, TOOLSCHED, free_port, toolsched
+from tests.support.waiting import eventually
+from toolsched import Scheduler, SpillPolicy, tool
+from toolsched.engine import local
+
+
+@pytest.fixture(scope="module")
+def env(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("home")
+    yield {"TOOLSCHED_HOME": str(folder)}
+    local.stop(folder)
+
+
+@pytest.fixture(scope="module")
+def up(env):
+    with in_background([*TOOLSCHED, "up"], ROOT, env) as process:
+        process.until_it_says("started!")
+        yield process
+
+
+@pytest.fixture(scope="module")
+def served(up):
+    with Api(re.search(r"Prefect API: +(\S+)", up.said)[1]) as api:
+        yield api
+
+
+def test_it_prints_the_address_of_the_ui(up):
+    page = httpx.get(re.search(r"Prefect UI: +(\S+)", up.said)[1], follow_redirects=True)
+    assert "<title>Prefect" in page.text
+
+
+def test_three_deployments_are_made_and_none_stores_a_path(served):
+    deployments = served.ask("POST", "/deployments/filter", {})
+    schedules = {each["name"]: len(each["schedules"]) for each in deployments}
+    assert schedules == {"on-demand": 0, "source-index": 1, "nightly": 1}
+    assert str(ROOT) not in json.dumps(deployments)
+
+
+def test_a_schedule_fires_and_its_run_shows_tasks_and_a_spill_link(served):
+    example = deployment(served, "run-batch/source-index")
+    path = f"/deployments/{example['id']}/schedules/{example['schedules'][0]['id']}"
+    served.ask("PATCH", path, {"schedule": {"interval": 8}})  # instead of every hour
+    taken = {
+        "deployments": {"id": {"any_": [example["id"]]}},
+        "flow_runs": {"state": {"type": {"not_any_": ["SCHEDULED"]}}},
+    }
+    run = eventually(lambda: served.ask("POST", "/flow_runs/filter", taken), timeout=120)[0]
+    served.ask("PATCH", path, {"active": False})
+
+    assert run["auto_scheduled"]
+    assert ending(served, run["id"]) == ("Completed", "4 calls: 4 ok")
+    assert set(served.task_runs(run["id"], 4)) == {
+        "list_files modules",
+        "grep todos",
+        "grep index",
+        "read first-module",
+    }
+    (artifact,) = [each for each in served.artifacts(run["id"]) if each["task_run_id"]]
+    link = re.search(r"http://127\.0\.0\.1:\d+/spills/[\w./-]+", artifact["data"])[0]
+    assert "class Scheduler:" in httpx.get(link).raise_for_status().text
+
+
+def test_the_other_deployments_run_on_demand(served):
+    read = {"id": "licence", "name": "read", "arguments": {"path": "LICENSE"}}
+    batch = launch(served, "run-batch/on-demand", calls=[read])
+    pruning = launch(served, "prune/nightly")
+    assert ending(served, batch) == ("Completed", "1 call: 1 ok")
+    assert ending(served, pruning) == ("Completed", "Removed 0 files.")
+
+
+def test_beside_a_configured_server_it_runs_only_a_viewer(served, tmp_path):
+    port, home = free_port(), tmp_path / "home"
+    env = {"TOOLSCHED_HOME": str(home), "PREFECT_API_URL": served.api_url}
+    policy = SpillPolicy(url=str(home / "spills"), viewer_url=f"http://127.0.0.1:{port}")
+    with in_background([*TOOLSCHED, "up", f"--viewer-port={port}"], tmp_path, env) as up:
+        up.until_it_says("Serving the spills")
+        big = tool(lambda: "x" * 60_000, name="big", read_only=True)
+        (result,) = Scheduler([big], spill=policy).execute([{"id": "a", "name": "big"}])
+        assert httpx.get(result.spill.url).text == result.value
+        children = psutil.Process(up.pid).children()
+        up.send_signal(signal.SIGINT)
+        assert up.wait(90) == 0
+        assert served.api_url in up.said
+    assert not any(child.is_running() for child in children)
+    assert not local.last_known(home)
+    assert served.ask("GET", "/health")
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "deployments"),
+        ("deployments: [", "prefect.yaml is not valid YAML"),
+        ("deployments: [{name: a, entrypoint: a.b}]", "deployments.0.work_pool"),
+        ("deployments: [{name: a, entrypoint: gone.py:f, work_pool: {name: p}}]", "gone.py"),
+    ],
+)
+def test_a_bad_file_is_named_and_nothing_stays_running(served, tmp_path, text, complaint):
+    (tmp_path / "prefect.yaml").write_text(text)
+    env = {"TOOLSCHED_HOME": str(tmp_path), "PREFECT_API_URL": served.api_url}
+    refused = toolsched("up", cwd=tmp_path, env=env, timeout=120)
+    assert refused.returncode == 2
+    assert complaint in refused.stderr
+    assert "Traceback" not in refused.stderr
+    assert not list(tmp_path.glob("up/*"))
+
+
+def test_down_stops_everything(up, env):
+    """Last in the file, as the others need what it stops."""
+    children = psutil.Process(up.pid).children(recursive=True)
+    assert len(children) >= 2  # the server and a worker
+    assert toolsched("down", env=env).returncode == 0
+    assert up.wait(90) == 0
+    assert "Traceback" not in up.said
+    assert not [each for each in children if each.is_running() and each.status() != "zombie"]

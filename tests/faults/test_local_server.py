@@ -1,0 +1,139 @@
+"""The local server, in a home of its own: how it starts, ends, and comes back."""
+
+import json
+import socket
+from contextlib import suppress
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.prefect_api import Api
+from tests.support.programs import toolsched
+from tests.support.waiting import eventually
+from tests.support.workshop import Workshop, statuses_of, writes
+from toolsched.engine import local
+from toolsched.settings import load_settings
+
+
+@pytest.fixture(scope="module")
+def own_home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("home")
+    yield folder
+    local.stop(folder)
+
+
+@pytest.fixture
+def shop(tmp_path, own_home):
+    with Workshop(tmp_path, {"TOOLSCHED_HOME": str(own_home)}) as workshop:
+        yield workshop
+
+
+@pytest.fixture
+def start(own_home):
+    return lambda **settings: local.ensure(load_settings(home=own_home, **settings))
+
+
+def daemons(home):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.cwd() == str(local.folder(home).resolve()):
+                found.append(process.pid)
+    return found
+
+
+def test_two_first_runs_at_once_start_one_server(shop, own_home):
+    local.stop(own_home)
+    runs = [shop.start(writes(line)) for line in "ab"]
+    said = "".join(run.communicate(timeout=200)[1] for run in runs)
+    assert [run.returncode for run in runs] == [0, 0], said
+    assert said.count("Started a local Prefect server") == 1
+    assert sorted(shop.lines) == ["a", "b"]
+    assert daemons(own_home) == [local.running(own_home).pid]
+
+
+def test_it_listens_on_loopback_and_sends_no_analytics(start):
+    server = start()
+    connections = server.process().net_connections()
+    assert {each.laddr.ip for each in connections if each.status == "LISTEN"} == {"127.0.0.1"}
+    settings = httpx.get(f"{server.api_url}/admin/settings").json()
+    assert settings["server"]["analytics_enabled"] is False
+
+
+def test_it_answers_its_own_pages_and_no_other_origin(start):
+    server = start()
+
+    def status(**headers):
+        return httpx.post(f"{server.api_url}/flows/count", headers=headers).status_code
+
+    assert status() == status(origin=server.url) == 200
+    assert status(origin="http://elsewhere.test") == status(origin="null") == 403
+    assert status(host=f"elsewhere.test:{server.port}") == 403
+
+
+def test_an_address_without_its_api_path_is_named_as_the_mistake(start):
+    refused = toolsched("limits", env={"PREFECT_API_URL": start().url})
+    assert refused.returncode == 2
+    assert "is not a Prefect API" in refused.stderr
+
+
+def test_after_a_kill_and_a_restart_slots_are_still_held_and_none_leaks(shop, start, scope):
+    server = start()
+    with Api(server.api_url) as api:
+        process = shop.start(writes("a", "b", hold="a"))
+        shop.held_by()
+        # What a kill between counting a slot and filing its lease leaves behind.
+        api.ask("POST", "/v2/concurrency_limits/increment", _slots(scope, 2))
+        assert api.held(scope) == (2, 1)
+        server.process().kill()
+        eventually(lambda: not server.process())
+
+        assert start().api_url == server.api_url
+        assert api.held(scope) == (0, 1)
+        shop.let_go()
+        assert statuses_of(process) == ["ok", "ok"]
+        assert api.held(scope) == (0, 0)
+
+
+def test_a_server_that_stops_mid_run_costs_no_result(shop, start, own_home):
+    start()
+    process = shop.start(writes("a", "b", "c", hold="b"))
+    shop.held_by()
+    stopped = toolsched("down", env=shop.env)
+    assert "Stopped the local Prefect server" in stopped.stdout
+    assert not daemons(own_home)
+    shop.let_go()
+
+    out, said = process.communicate(timeout=60)  # Prefect's own flow engine takes 90 s to give up
+    results = json.loads(out)
+    assert [result["value"] for result in results[:2]] == ["wrote a", "wrote b"]
+    assert results[2]["status"] == "ok" or "unreachable" in results[2]["output"]
+    assert "Traceback" not in said
+    assert "No local Prefect server is running" in toolsched("down", env=shop.env).stdout
+
+
+def test_it_ends_when_idle(start, own_home):
+    local.stop(own_home)
+    server = start(server_idle_minutes=0.02)
+    eventually(lambda: not server.process())
+    assert not daemons(own_home)
+
+
+def test_a_port_that_is_taken_is_named(shop, own_home):
+    local.stop(own_home)
+    with socket.create_server(("127.0.0.1", 0)) as squatter:
+        port = squatter.getsockname()[1]
+        refused = toolsched("limits", env=shop.env | {"TOOLSCHED_SERVER_PORT": str(port)})
+    assert refused.returncode == 2
+    assert f"cannot listen on port {port}" in refused.stderr
+
+
+def test_a_setting_ends_it_with_the_process(shop, own_home):
+    local.stop(own_home)
+    assert shop.run(writes("a"), env={"TOOLSCHED_SERVER_ENDS_WITH_PROCESS": "true"}) == ["ok"]
+    eventually(lambda: not daemons(own_home))
+
+
+def _slots(scope, count):
+    return {"names": [f"tag:toolsched.{scope}.parallel"], "slots": count}

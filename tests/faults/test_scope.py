@@ -1,0 +1,184 @@
+"""Batches of one scope keep out of each other's way, whatever an operator does to the limits."""
+
+import asyncio
+import json
+import threading
+
+import pytest
+
+from benchmarks.contention import Ledger, Player, audit
+from tests.support.batches import PATIENCE, calls, happens, statuses, values
+from tests.support.contention import check_four_processes
+from tests.support.programs import toolsched
+from tests.support.waiting import eventually
+from toolsched import Scheduler, tool
+from toolsched.engine import leases
+from toolsched.engine.limits import Limits
+from toolsched.engine.server import connect
+from toolsched.settings import load_settings
+
+
+@pytest.fixture
+def limits(scope):
+    return Limits(connect(load_settings()), scope)
+
+
+def write():
+    return "written"
+
+
+@tool(read_only=True)
+def look():
+    return "seen"
+
+
+async def until(probe):
+    await asyncio.to_thread(eventually, probe)
+
+
+def test_four_processes_on_sqlite_never_overlap_a_write(api, scope, tmp_path):
+    check_four_processes(api, scope, tmp_path, {})
+
+
+def test_the_audit_finds_each_kind_of_fault(tmp_path):
+    ledger, player = Ledger(tmp_path), Player(str(tmp_path), "p", 1, 1, 1, 0)
+    ledger.note("asked", "p")
+    for event, key, exclusive in [
+        ("begin", "w", True),
+        ("begin", "r", False),
+        ("end", "r", False),
+        ("end", "w", True),
+        ("begin", "w", True),
+    ]:
+        ledger.note(event, "p", key=key, exclusive=exclusive)
+    assert set(audit(ledger, [player]).faults.values()) == {1}
+
+
+@pytest.mark.parametrize("is_reader", [True, False])
+@pytest.mark.parametrize("visitor", ["write", "look"])
+async def test_a_busy_batch_makes_way_for_another(is_reader, visitor):
+    began, visited = threading.Event(), threading.Event()
+
+    @tool(read_only=is_reader)
+    def busy():
+        began.set()
+        return visited.wait(0.2)
+
+    long = asyncio.create_task(
+        Scheduler([busy], max_concurrency=1).aexecute(calls(*["busy"] * 200), cancel=visited)
+    )
+    await happens(began)
+    values(await Scheduler([write, look]).aexecute(calls(visitor)))
+    visited.set()
+    assert "skipped" in statuses(await long)  # it had calls left when the other got in
+
+
+async def test_a_batch_that_was_making_way_goes_on_when_the_waiter_gives_up(limits):
+    began, last_ran = threading.Event(), threading.Event()
+    waiter = limits.lease("waiting", 1)
+
+    @tool(read_only=True)
+    def long():
+        began.set()
+        return last_ran.wait(PATIENCE)
+
+    @tool(read_only=True)
+    def outlasts_a_tenure():
+        last_ran.wait(2)
+        waiter.release()
+
+    @tool(read_only=True)
+    def last():
+        last_ran.set()
+
+    scheduler = Scheduler([long, outlasts_a_tenure, last], max_concurrency=2)
+    results = await scheduler.aexecute(calls("long", "outlasts_a_tenure", "last"))
+    assert values(results)[0] is True
+
+
+async def test_a_busy_batch_obeys_a_limit_that_is_cut(limits):
+    began = threading.Event()
+
+    @tool(read_only=True)
+    async def busy():
+        began.set()
+        await asyncio.sleep(0.2)
+
+    scheduler = Scheduler([busy], max_concurrency=2)
+    batch = asyncio.create_task(scheduler.aexecute(calls(*["busy"] * 600)))
+    await happens(began)
+    await asyncio.to_thread(limits.resize, "parallel", 0)
+    await until(lambda: limits.read("waiting").held == 1)
+    assert limits.read("parallel").held == 0
+    batch.cancel()
+    await asyncio.wait([batch])
+
+
+@pytest.mark.parametrize(("kind", "name"), [("exclusive", "write"), ("parallel", "look")])
+def test_a_call_that_waits_too_long_is_skipped_with_the_cause(limits, scope, kind, name):
+    limits.resize(kind, 0)
+    (result,) = Scheduler([write, look], wait_timeout=0.3).execute(calls(name))
+    assert result.skipped
+    assert f"in scope '{scope}', where the {kind} limit is 0" in result.output
+    assert limits.read("waiting").held == 0
+
+
+def test_a_writer_is_alone_even_if_the_exclusive_limit_is_raised(limits):
+    limits.resize("exclusive", 5)
+    other = limits.lease("exclusive", 1)
+    results = Scheduler([write, look], wait_timeout=0.3).execute(calls("write", "look"))
+    other.release()
+    assert statuses(results) == ["skipped", "skipped"]
+
+
+def test_a_limit_that_was_deleted_is_made_again(api, limits, scope):
+    scheduler = Scheduler([write])
+    scheduler.execute(calls("write"))
+    api.ask("DELETE", f"/v2/concurrency_limits/{limits.name('exclusive')}")
+    assert values(scheduler.execute(calls("write"))) == ["written"]
+    assert api.limit(scope, "exclusive")["limit"] == 1
+
+
+def test_a_lost_lease_stops_admission(limits, monkeypatch):
+    monkeypatch.setattr(leases, "_RENEW_SECONDS", 0)
+    thieves = []
+
+    def robbed():
+        witness = limits.lease("parallel", 1)
+        limits.free("exclusive")
+        thieves.append(limits.lease("exclusive", 1))
+        limits.free("parallel")
+        eventually(lambda: not witness.is_valid)
+        witness = limits.lease("parallel", 1)  # once this is found lost too, a whole round is done
+        limits.free("parallel")
+        eventually(lambda: not witness.is_valid)
+
+    results = Scheduler([robbed, write], wait_timeout=0.3).execute(calls("robbed", "write"))
+    thieves[0].release()
+    assert statuses(results) == ["ok", "skipped"]
+    assert "another batch holds the exclusive slot" in results[1].output
+
+
+def test_the_command_sets_limits_and_a_run_keeps_them(api, scope):
+    shown = toolsched("limits", "--parallel", 3, "--json")
+    assert json.loads(shown.stdout) == {
+        "parallel": {"limit": 3, "held": 0, "active": True},
+        "exclusive": {"limit": 1, "held": 0, "active": True},
+        "waiting": 0,
+    }
+    Scheduler([look]).execute(calls("look"))
+    assert api.limit(scope, "parallel")["limit"] == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--parallel=-1"], "--parallel"),
+        (["--scope=a/b"], "scope"),
+        (["--scope=none"], "no limits"),
+    ],
+)
+def test_the_command_refuses_bad_input(flags, complaint):
+    refused = toolsched("limits", *flags)
+    assert refused.returncode == 2
+    assert complaint in refused.stderr
