@@ -1,6 +1,7 @@
 """The built-in tool `run_code`, which runs a model's Python in the Monty sandbox."""
 
 from collections.abc import Awaitable, Callable
+from enum import Enum
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from toolsched.core.calls import Media, Outcome
 from toolsched.core.errors import ToolError
 from toolsched.core.text import jsonable, strict, utf8
-from toolsched.tools.code.stubs import LEGAL_NAME, parameter_order, stub
+from toolsched.tools.code.stubs import LEGAL_NAME, PRELOADED, parameter_order, stub
 from toolsched.tools.render import Rendered, returned
 from toolsched.tools.tool import AnyTool, Tool
 from toolsched.tools.toolbox import aliases
@@ -49,12 +50,12 @@ _PARAMETERS = {
 
 _GUIDE = """\
 Run a Python program that calls the tools below as async functions. Use it to loop over, filter \
-or combine results that you need not read yourself: you get only what it prints and the value \
-of its last expression.
+or combine results that you need not read yourself: you get only what it prints, and the value \
+of its last expression or of a `return`.
 
 - Use `await` at the top level. `await asyncio.gather(...)` overlaps calls where that is safe, \
 and keeps the others in order. Await every call: one that has not started at the end is skipped.
-- A call that fails raises RuntimeError.
+- A call that fails raises RuntimeError. One that returns `Any` may give text, such as JSON.
 - You may import asyncio, collections, csv, datetime, itertools, json, math and re. There are no \
 files, sockets or environment variables, and no `yield`, `del`, `async with`, exception \
 subclasses or `gather(return_exceptions=True)`.
@@ -64,6 +65,8 @@ Nothing is kept from one program to the next.
 ```python
 {stubs}
 ```"""
+
+_UNAWAITED = "[The program ended without awaiting all its calls. Those may or may not have run.]"
 
 
 class Program(Tool[..., Any]):
@@ -94,20 +97,20 @@ class Program(Tool[..., Any]):
         )
         try:
             # A worker of its own, since a waiting program would keep a shared one from others.
-            async with (
-                AsyncMonty(max_processes=1) as pool,
-                pool.checkout(script_name="program.py", limits=limits) as session,
-            ):
+            async with AsyncMonty(max_processes=1) as pool, pool.checkout(limits=limits) as session:
+                await session.feed_run(f"import {', '.join(PRELOADED)}")
                 value = await session.feed_run(
                     strict(code), external_lookup=functions, print_callback=host.print
                 )
         except MontyError as error:
             trace = error.display() if hasattr(error, "display") else str(error)
+            trace = trace.replace('File "<python-input-1>"', 'File "program.py"')
             printed = f"\n\nIt had printed:\n{host.printed}" if host.printed else ""
             raise ToolError(f"the program failed.\n{trace}{printed}") from None
         outcome = returned(value)
-        text = "\n".join(filter(None, [host.printed.removesuffix("\n"), outcome.text]))
-        return Rendered(value, text, outcome.media)
+        is_dropped = host.unanswered or outcome.text.startswith("<coroutine ")
+        lines = [host.printed.removesuffix("\n"), outcome.text, _UNAWAITED if is_dropped else ""]
+        return Rendered(value, "\n".join(filter(None, lines)), outcome.media)
 
 
 class _Host:
@@ -117,6 +120,7 @@ class _Host:
         self._dispatch = dispatch
         self._limits = limits
         self._calls = 0
+        self.unanswered = 0
         self._printed = bytearray()
         self._dropped = 0
 
@@ -140,7 +144,9 @@ class _Host:
             if self._calls > self._limits.max_calls:
                 raise RuntimeError(f"a program may make at most {self._limits.max_calls} calls")
             arguments = _plain(dict(zip(names, values, strict=False)) | keywords)
+            self.unanswered += 1
             outcome = await self._dispatch(tool.name, arguments)
+            self.unanswered -= 1
             if outcome.status != "ok":
                 raise RuntimeError(strict(f"{tool.name}: {outcome.text}"))
             return _plain(outcome.value)
@@ -150,11 +156,16 @@ class _Host:
 
 def _plain(value: Any) -> Any:
     """A value in the types that both the sandbox and a JSON Schema know."""
+    if isinstance(value, Enum):
+        return _plain(value.value)
     if isinstance(value, str):
         return strict(value)
     if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+        return {
+            key if isinstance(key, tuple) else _plain(key): _plain(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple | set | frozenset):
         return [_plain(item) for item in value]
     if isinstance(value, Media):
         return value.data

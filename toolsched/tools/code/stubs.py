@@ -1,16 +1,22 @@
 """Describes tools to a model as typed Python functions."""
 
+import builtins
 import keyword
 import re
 import textwrap
+from contextlib import suppress
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
 
+from toolsched.core.calls import Media
 from toolsched.tools.arguments import Schema, alternatives
+from toolsched.tools.render import Rendered
 from toolsched.tools.tool import AnyTool, return_type
 
-_RESERVED = "|".join([*keyword.kwlist, "asyncio", "json", "print"])
+PRELOADED = ("asyncio", "json")
+# The sandbox asks the host only for names that it lacks, so a tool named `sum` needs another.
+_RESERVED = "|".join([*keyword.kwlist, *dir(builtins), *PRELOADED])
 LEGAL_NAME = re.compile(rf"(?!(?:{_RESERVED})$)[A-Za-z_][A-Za-z0-9_]*")
 
 _PLAIN = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
@@ -47,10 +53,10 @@ def stub(name: str, tool: AnyTool) -> str:
 
 
 def _returns(tool: AnyTool) -> str:
-    try:
-        schema = TypeAdapter(return_type(tool)).json_schema(mode="serialization")
-    except PydanticUserError:
-        return "Any"
+    schema = getattr(tool, "value_schema", {})  # of a tool that has no annotations to go by
+    if not schema and (annotation := return_type(tool)) is not Rendered:
+        with suppress(PydanticUserError):
+            schema = TypeAdapter(annotation).json_schema(mode="serialization")
     return _type(schema, schema)
 
 
@@ -63,7 +69,7 @@ def _type(schema: Any, root: Schema, depth: int = 0) -> str:
 def _names(schema: Schema, root: Schema, depth: int) -> list[str]:
     if values := schema.get("enum", [schema["const"]] if "const" in schema else None):
         return [f"Literal[{', '.join(map(repr, values))}]"]
-    if schema.get("format") == "binary":
+    if schema.get("format") == "binary" or schema.get("title") == Media.__name__:
         return ["bytes"]
     kinds = schema.get("type", [])
     names = []

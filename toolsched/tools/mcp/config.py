@@ -1,35 +1,42 @@
-"""The `mcpServers` JSON of desktop clients, and local overrides of what servers declare."""
+"""Reads the `mcpServers` JSON of desktop clients and editors, as they save it."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from toolsched.core.calls import Hints
 from toolsched.core.errors import ConfigError
-from toolsched.core.hints import override
 from toolsched.core.text import label, problems
+from toolsched.tools.mcp.overrides import ServerOverride as ServerOverride
+
+logger = logging.getLogger("toolsched")
 
 McpSource = Mapping[str, Any] | str | os.PathLike[str]
+
+_SECTIONS = ("mcpServers", "servers", "context_servers", "mcp")
+_STRING = r'("(?:\\.|[^"\\])*")'
+_EDITOR_SYNTAX = (rf"{_STRING}|//[^\r\n]*|/\*(?s:.*?)\*/", rf"{_STRING}|,(?=\s*[\]}}])")
+_VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>(?:input:)?[\w-]+)(?::-(?P<default>[^}]*))?\}")
 
 
 class ServerConfig(BaseModel):
     """One entry. Each client adds keys of its own, which are ignored."""
 
-    model_config = ConfigDict(coerce_numbers_to_str=True, hide_input_in_errors=True)
+    model_config = ConfigDict(hide_input_in_errors=True)
 
-    command: str | None = None
+    command: str = ""
     args: list[str] = []
     env: dict[str, str] = {}
+    env_file: str | None = Field(default=None, alias="envFile")
     cwd: str | None = None
-    url: str | None = Field(default=None, validation_alias=AliasChoices("url", "serverUrl"))
+    url: str = Field(default="", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
     headers: dict[str, str] = {}
-    type: str | None = None
-    disabled: bool = False
+    type: str | None = Field(default=None, validation_alias=AliasChoices("type", "transport"))
 
     @model_validator(mode="after")
     def _has_an_address(self) -> Self:
@@ -37,70 +44,96 @@ class ServerConfig(BaseModel):
             raise ValueError('it needs a "command" or a "url"')
         return self
 
+    @property
+    def transport(self) -> Literal["stdio", "http", "sse"]:
+        if self.command:
+            return "stdio"
+        is_sse = self.type == "sse" if self.type else re.search(r"/sse/?(\?|$)", self.url)
+        return "sse" if is_sse else "http"
 
-class ToolOverride(Hints):
-    """`reads` and `writes` name the arguments that hold paths, relative to the server's `root`."""
+    def environment(self) -> dict[str, str]:
+        """`env` over `envFile`. Raises `OSError` if that file cannot be read."""
+        from dotenv import dotenv_values
 
-    reads: list[str] = []
-    writes: list[str] = []
-    stop_after: bool = False
-    timeout: float | None = None
-    retries: int = 0
-    tags: list[str] = []
-    spill: bool | int | None = None
-
-
-class ServerOverride(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    trust_hints: bool = True
-    timeout: float = Field(default=120, gt=0)
-    start_timeout: float = Field(default=30, gt=0)
-    root: str | None = None
-    tools: dict[str, ToolOverride] = {}
+        if not self.env_file:
+            return self.env
+        with Path(self.env_file).open(encoding="utf-8-sig") as file:
+            return {k: v for k, v in dotenv_values(stream=file).items() if v is not None} | self.env
 
 
-def read_config(source: McpSource) -> dict[str, ServerConfig]:
-    """The servers that are not disabled."""
-    where, document = "the MCP config", source
-    if not isinstance(source, Mapping):
-        where = f"the MCP config {os.fspath(source)}"
-        try:
-            document = json.loads(Path(source).expanduser().read_bytes())
-        except OSError as error:
-            raise ConfigError(f"cannot read {where}: {error.strerror}") from None
-        except ValueError as error:
-            raise ConfigError(f"{where} is not valid JSON: {error}") from None
+def read_config(source: McpSource) -> dict[str, ServerConfig | None]:
+    """The servers by name, with `None` for one that is switched off."""
+    if isinstance(source, Mapping):
+        where, document, folder = "the MCP config", source, Path.cwd()
+    else:
+        path = Path(source).expanduser().absolute()
+        where = f"the MCP config {label(os.fspath(source), 200)}"
+        document = _load(path, where)
+        folder = path.parents[path.parent.name.startswith(".")]  # as in .vscode/mcp.json
+    variables = {**os.environ, "workspaceFolder": str(folder), "userHome": str(Path.home())}
+    return {
+        name: _server(entry, variables, f"{where}, server '{label(name)}'")
+        for name, entry in _entries(document, where).items()
+    }
+
+
+def _load(path: Path, where: str) -> Any:
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        for syntax in _EDITOR_SYNTAX:  # comments, then trailing commas; errors keep their place
+            text = re.sub(syntax, lambda found: found[1] or re.sub(".", " ", found[0]), text)
+        return json.loads(text)
+    except OSError as error:
+        raise ConfigError(f"cannot read {where}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"{where} is not UTF-8; save it in that encoding") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{where} is not valid JSON: {error}") from None
+
+
+def _entries(document: Any, where: str) -> Mapping[str, Any]:
+    """The servers stand under one of the keys that clients use, or bare."""
     if isinstance(document, Mapping):
-        document = document.get("mcpServers", document.get("servers", document))
-    if not isinstance(document, Mapping):
-        raise ConfigError(f'{where} must have the form {{"mcpServers": {{"name": {{...}}}}}}')
-    servers = {}
-    for name, entry in document.items():
-        try:
-            servers[name] = ServerConfig.model_validate(_expand(entry))
-        except ValidationError as error:
-            raise ConfigError(f"{where}, server '{label(name)}': {problems(error)}") from None
-    return {name: server for name, server in servers.items() if not server.disabled}
+        for section in _SECTIONS:
+            if section in document and not _is_entry(document[section]):
+                return _entries(document[section], where)
+        if not document or any(map(_is_entry, document.values())):
+            return document
+    form = '{"mcpServers": {"name": {"command": "...", "args": [...]}}}'
+    raise ConfigError(f'{where} has no server with a "command" or a "url"; its form is {form}')
 
 
-def _expand(value: Any) -> Any:
-    """Fill in `${NAME}` and `${env:NAME}` from the environment, as desktop clients do."""
-    if isinstance(value, str):
-        return re.sub(r"\$\{(?:env:)?(\w+)\}", lambda m: os.environ.get(m[1], m[0]), value)
-    if isinstance(value, Mapping):
-        return {key: _expand(item) for key, item in value.items()}
-    return [_expand(item) for item in value] if isinstance(value, list) else value
-
-
-def hints_from(annotations: Mapping[str, Any], local: ToolOverride) -> Hints:
-    """MCP's `idempotentHint` means safe to repeat. It says nothing of overlapping."""
-    declared = Hints(
-        read_only=annotations.get("readOnlyHint"),
-        destructive=annotations.get("destructiveHint"),
-        repeatable=annotations.get("idempotentHint"),
+def _is_entry(value: Any) -> bool:
+    keys = ("command", "url", "serverUrl", "httpUrl")
+    return isinstance(value, Mapping) and any(
+        key in value and not isinstance(value[key], Mapping) for key in keys
     )
-    if declared.read_only and (declared.destructive or local.read_only is False):
-        # It is not the reader that it claims to be, so it may not be safe to repeat either.
-        declared = Hints(read_only=False, destructive=declared.destructive)
-    return override(declared, Hints(**local.model_dump(include=set(Hints.model_fields))))
+
+
+def _server(entry: Any, variables: Mapping[str, str], where: str) -> ServerConfig | None:
+    if isinstance(entry, Mapping) and (entry.get("disabled") or entry.get("enabled") is False):
+        return None
+
+    def fill_in(found: re.Match[str]) -> str:
+        value = variables.get(found["name"])
+        if found["default"] is not None:
+            return value or found["default"]
+        if value is None:  # it stays as it is, for the command may be a shell that knows it
+            logger.warning("In %s, %s is not set.", where, found[0])
+        return found[0] if value is None else value
+
+    def as_text(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: as_text(item) for key, item in value.items() if item is not None}
+        if isinstance(value, list | tuple):
+            return [as_text(item) for item in value]
+        if isinstance(value, str | os.PathLike):
+            text = _VARIABLE.sub(fill_in, os.fspath(value))
+            return f"{Path.home()}{text[1:]}" if text.startswith("~/") else text
+        return json.dumps(value) if isinstance(value, int | float) else value
+
+    try:
+        return ServerConfig.model_validate(as_text(entry))
+    except ValidationError as error:
+        raise ConfigError(f"{where}: {problems(error)}") from None

@@ -1,139 +1,174 @@
-"""The connection to one MCP server. Everything here runs on the loop of its `McpServers`."""
+"""The connection to one MCP server. All but `submit` runs on the loop of its `McpServers`."""
 
 import asyncio
-import tempfile
-from contextlib import AsyncExitStack
-from typing import IO, Any
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
 
 import httpx2
-from mcp import Client, StdioServerParameters, types
-from mcp.client.sse import sse_client
-from mcp.client.stdio import stdio_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from toolsched.core.errors import ToolError, ToolInterrupted
-from toolsched.core.text import describe, printable
 from toolsched.tools.mcp.config import ServerConfig
+from toolsched.tools.mcp.link import Link
+from toolsched.tools.mcp.listing import mend_listings, pages
+from toolsched.tools.mcp.remote import Http, Sse
+from toolsched.tools.mcp.stdio import Process
 
-_STDERR_TAIL = 1000
-_MOST_PAGES = 1000
+T = TypeVar("T")
+
+_LINKS: dict[str, Callable[[ServerConfig], Link]] = {"stdio": Process, "http": Http, "sse": Sse}
 
 
 class _Session:
     """One life of a connection. It has a task, as a client is entered and left in the same one."""
 
-    def __init__(self, config: ServerConfig) -> None:
+    def __init__(self, config: ServerConfig, mode: str) -> None:
+        self.link = _LINKS[config.transport](config)
         self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
-        # A file never fills, as an unread pipe would when a server logs a lot.
-        self.stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self.task = asyncio.create_task(self._live(config))
+        self.users: set[asyncio.Task[Any]] = set()
+        self.task = asyncio.create_task(self._live(mode))
 
-    async def _live(self, config: ServerConfig) -> None:
+    def abort(self) -> None:
+        """End it without waiting for its handshake or its users."""
+        self.link.is_over.set()
+        self.task.cancel()
+
+    async def _live(self, mode: str) -> None:
+        fault: BaseException = ToolError("it was stopped")
         try:
-            async with AsyncExitStack() as stack:
-                transport = await _transport(config, self.stderr, stack)
-                # A result that breaks its own output schema still tells what the call did.
-                client = Client(transport, validate_tool_results=False)
-                self.client.set_result(await stack.enter_async_context(client))
-                await asyncio.Event().wait()
+            async with Client(
+                self.link.open(),
+                mode=mode,
+                cache=None,
+                middleware=[mend_listings],
+                validate_tool_results=False,  # a result off its schema still tells what was done
+            ) as client:
+                self.client.set_result(client)
+                await self.link.is_over.wait()
+                if self.users:  # each has an answer or a refusal of its own coming
+                    await asyncio.wait(self.users)
         except Exception as error:
+            fault = error
+        finally:
+            self.link.is_over.set()
             if not self.client.done():
-                self.client.set_exception(error)
-
-    def last_words(self) -> str:
-        self.stderr.seek(max(0, self.stderr.seek(0, 2) - _STDERR_TAIL))
-        tail = printable(self.stderr.read().decode(errors="replace")).strip()
-        return f". The end of its stderr:\n{tail}" if tail else ""
-
-
-async def _transport(config: ServerConfig, stderr: IO[Any], stack: AsyncExitStack) -> Any:
-    if config.command:
-        parameters = StdioServerParameters(
-            command=config.command, args=config.args, env=config.env, cwd=config.cwd
-        )
-        return stdio_client(parameters, errlog=stderr)  # type: ignore[arg-type]
-    assert config.url
-    if config.type == "sse":
-        return sse_client(config.url, headers=config.headers)
-    timeout = httpx2.Timeout(30, read=None)  # the tool's own timeout bounds a call
-    http = httpx2.AsyncClient(headers=config.headers, timeout=timeout, follow_redirects=True)
-    return streamable_http_client(
-        config.url,
-        http_client=await stack.enter_async_context(http),
-        max_sse_event_size=None,
-        keep_open_on_network_error=True,
-    )
+                while isinstance(fault, BaseExceptionGroup):
+                    fault = fault.exceptions[0]
+                self.client.set_exception(fault)
+                self.client.exception()  # there may be nobody left to read it
 
 
 class Connection:
-    """Connects on first use, and again after the server is lost. It never repeats a call."""
+    """Connects on first use, and again after the server is lost. It never runs a call twice."""
 
-    def __init__(self, name: str, config: ServerConfig, start_timeout: float) -> None:
-        self._name = name
+    def __init__(
+        self, name: str, config: ServerConfig, start_timeout: float, loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self.name = name
+        self._loop = loop
         self._config = config
         self._start_timeout = start_timeout
-        self._session: _Session | None = None
-        self._ending: set[asyncio.Task[None]] = set()
+        # Nearly every server knows the handshake, and an older one may die of the newer probe.
+        self._mode = "legacy"
+        self._sessions: list[_Session] = []
+        self._is_closed = False
 
-    async def list_tools(self) -> list[types.Tool]:
-        session, client = await self._connect()
-        tools: dict[str, types.Tool] = {}
-        cursors: list[str | None] = [None]
+    def submit(self, method: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> Future[T]:
+        """Run one of the methods below from any thread."""
+        self._check_open()
+        return asyncio.run_coroutine_threadsafe(method(*args), self._loop)
+
+    async def list_tools(self) -> tuple[list[types.Tool], str | None]:
+        """The tools, each once, and why they are not all, if they are not."""
         try:
-            async with asyncio.timeout(self._start_timeout):
-                # A server may repeat a tool, hand out a cursor twice, or never stop paging.
-                while len(cursors) <= _MOST_PAGES:
-                    page = await client.list_tools(cursor=cursors[-1])
-                    tools |= {tool.name: tool for tool in page.tools if tool.name not in tools}
-                    if not page.next_cursor or page.next_cursor in cursors:
-                        break
-                    cursors.append(page.next_cursor)
+            session = await self._connect()
+        except ToolError as error:
+            return [], str(error)
+        tools: dict[str, types.Tool] = {}
+        try:
+            async with self._patience():
+                async for page in pages(session.client.result()):
+                    tools |= {tool.name: tool for tool in page if tool.name not in tools}
         except Exception as error:
-            raise self._lose(session, ToolError, "did not list its tools", error) from None
-        return list(tools.values())
+            if not tools:
+                session.abort()
+            return list(tools.values()), self._fault(session, "failed to list its tools", error)
+        return list(tools.values()), None
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        session, client = await self._connect()
-        try:
-            return await client.call_tool(tool, arguments)
-        except SessionNotFoundError:  # a restarted server refused the request unread
-            self._drop(session)
-            _, client = await self._connect()
-            return await client.call_tool(tool, arguments)
-        except ConnectionClosedError as error:
-            raise self._lose(session, ToolInterrupted, "went away during the call", error) from None
-        except MCPError as error:
-            raise ToolError(str(error)) from None
+        with suppress(SessionNotFoundError):  # a restarted server refuses the request unread
+            return await self._call(await self._connect(), tool, arguments)
+        return await self._call(await self._connect(), tool, arguments)
+
+    async def catch_up(self) -> None:
+        """Wait until the server answers again, and so has read all that was sent before."""
+        if session := self._current():
+            if cancelled := [each for each in session.users if each.cancelling()]:
+                await asyncio.wait(cancelled)  # they tell the server on their way out
+            with suppress(Exception):
+                await (await asyncio.shield(session.client)).list_tools()
 
     async def close(self) -> None:
-        if self._session:
-            self._drop(self._session)
-        if self._ending:
-            await asyncio.wait(self._ending)
+        self._is_closed = True
+        for session in self._sessions:
+            session.abort()
+        await asyncio.gather(*(each.task for each in self._sessions), return_exceptions=True)
 
-    async def _connect(self) -> tuple[_Session, Client]:
-        if self._session and self._session.task.done():
-            self._drop(self._session)
-        session = self._session = self._session or _Session(self._config)
+    async def _call(
+        self, session: _Session, tool: str, arguments: dict[str, Any]
+    ) -> types.CallToolResult:
+        request = asyncio.create_task(session.client.result().call_tool(tool, arguments))
+        session.users.add(request)
+        request.add_done_callback(session.users.discard)
         try:
-            return session, await asyncio.wait_for(
-                asyncio.shield(session.client), self._start_timeout
-            )
+            return await request
+        except SessionNotFoundError:
+            session.link.is_over.set()
+            raise
+        except ConnectionClosedError as error:
+            if not isinstance(session.link, Http):  # whose session outlives a broken response
+                session.link.is_over.set()
+            if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+                raise ToolError(self._fault(session, "cannot be reached", error)) from None
+            raise ToolInterrupted(self._fault(session, "went away mid-call", error)) from None
         except Exception as error:
-            raise self._lose(session, ToolError, "failed to start", error) from None
+            raise ToolError(self._fault(session, "failed the call", error)) from None
 
-    def _lose(
-        self, session: _Session, kind: type[ToolError], what: str, cause: Exception
-    ) -> ToolError:
-        self._drop(session)
-        is_timeout = isinstance(cause, TimeoutError)
-        why = f"no answer in {self._start_timeout:g} s" if is_timeout else describe(cause)
-        return kind(f"the MCP server '{self._name}' {what} ({why}){session.last_words()}")
+    def _current(self) -> _Session | None:
+        return next((each for each in self._sessions if not each.link.is_over.is_set()), None)
 
-    def _drop(self, session: _Session) -> None:
-        if self._session is session:
-            self._session = None
-            session.task.cancel()
-            self._ending.add(session.task)
-            session.task.add_done_callback(self._ending.discard)
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ToolError(f"the scheduler is closed, and with it the MCP server '{self.name}'")
+
+    async def _connect(self) -> _Session:
+        self._check_open()
+        if not (session := self._current()):
+            session = _Session(self._config, self._mode)
+            self._sessions.append(session)
+            session.task.add_done_callback(lambda _: self._sessions.remove(session))
+        try:
+            async with self._patience():
+                await asyncio.shield(session.client)
+        except Exception as error:
+            session.abort()
+            is_refusal = type(error) is MCPError
+            if is_refusal and self._mode == "legacy":
+                self._mode = "auto"
+                return await self._connect()
+            raise ToolError(self._fault(session, "failed to start", error)) from None
+        return session
+
+    @asynccontextmanager
+    async def _patience(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._start_timeout):
+                yield
+        except TimeoutError:
+            raise TimeoutError(f"no answer in {self._start_timeout:g} s (start_timeout)") from None
+
+    def _fault(self, session: _Session, what: str, error: Exception) -> str:
+        return f"the MCP server '{self.name}' {what}: {session.link.explain(error)}"

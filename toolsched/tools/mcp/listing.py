@@ -1,0 +1,57 @@
+"""Reads a server's list of tools, so that one fault in it does not cost all the tools."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from mcp import Client, types
+from pydantic import ValidationError
+
+from toolsched.core.errors import ConfigError
+from toolsched.tools.arguments import schema_validator
+
+_MOST_PAGES = 1000
+
+
+async def pages(client: Client) -> AsyncIterator[list[types.Tool]]:
+    """A server may hand out a cursor twice, or never stop paging."""
+    cursors: list[str | None] = [None]
+    while len(cursors) <= _MOST_PAGES:
+        page = await client.list_tools(cursor=cursors[-1])
+        yield page.tools
+        if not page.next_cursor or page.next_cursor in cursors:
+            return
+        cursors.append(page.next_cursor)
+
+
+async def mend_listings(
+    message: Any, call_next: Callable[[Any], Awaitable[dict[str, Any]]]
+) -> dict[str, Any]:
+    """Client middleware. The SDK refuses a whole page for one malformed tool."""
+    result = await call_next(message)
+    if message.method != "tools/list" or not isinstance(tools := result.get("tools"), list):
+        return result
+    named = (each for each in tools if isinstance(each, dict) and isinstance(each.get("name"), str))
+    return result | {"tools": [_mended(tool) for tool in named]}
+
+
+def _mended(tool: dict[str, Any]) -> dict[str, Any]:
+    """What is malformed is left out: the server checks arguments, and no hint means exclusive."""
+    tool = tool | {"inputSchema": _usable(tool.get("inputSchema"))}
+    if not isinstance(output := tool.get("outputSchema"), dict) or output.get("type") != "object":
+        tool.pop("outputSchema", None)
+    try:
+        types.Tool.model_validate(tool)
+    except ValidationError as error:
+        malformed = {problem["loc"][0] for problem in error.errors()}
+        return {key: value for key, value in tool.items() if key not in malformed}
+    return tool
+
+
+def _usable(given: Any) -> dict[str, Any]:
+    schema = (given if isinstance(given, dict) else {}) | {"type": "object"}
+    try:
+        schema_validator("", schema)
+    except ConfigError:
+        names = schema["properties"] if isinstance(schema.get("properties"), dict) else ()
+        return {"type": "object", "properties": {name: {} for name in names}}
+    return schema
