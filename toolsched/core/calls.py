@@ -125,6 +125,7 @@ class Outcome:
     value: Any = field(default=None, repr=False)
     media: tuple[Media, ...] = ()
     kind: str = ""
+    stops: bool = False  # it ends the turn
 
     @classmethod
     def error(cls, text: str, kind: str) -> "Outcome":

@@ -277,7 +277,7 @@ class Batch:
         straggler = self._linger(job)
         if job.has_slot:
             self._setup.gate.leave(job.conduct.exclusive, straggler)
-        if job.conduct.stops and outcome.status == "ok":
+        if outcome.stops or (job.conduct.stops and outcome.status == "ok"):
             self.end_turn(job)
         self._apply(self._admission.settle(job, lingers=straggler is not None))
         self._feed()

@@ -49,6 +49,7 @@ class Job:
     has_slot: bool = False
     task: LoopFuture | None = None
     threads: list[Future[None]] = field(default_factory=list)  # the ends of its attempts
+    stops: bool = False  # one of its sub-calls has ended the turn
 
     outcome: Outcome | None = None
     is_settled: bool = False

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from toolsched.core.calls import Outcome
@@ -11,6 +12,7 @@ from toolsched.dispatch.prepare import logged_arguments
 from toolsched.engine.internals import count_another_attempt
 from toolsched.threads import in_thread, when_all
 from toolsched.tools.attempt import Attempt
+from toolsched.tools.code.program import Program
 
 CANCELLED = "the batch was cancelled"
 _CLEANUP_SECONDS = 0.5
@@ -28,7 +30,9 @@ async def perform(
     if not program:  # a program holds no slot for a nested batch to work under
         become_parent(setup.scope, Parent(tool.name, job.conduct.exclusive, job.threads))
     grace = setup.host.settings.grace_period
-    job.outcome = await _with_retries(job, program or tool.fn, cancelled, grace)
+    outcome = await _with_retries(job, program or tool.fn, cancelled, grace)
+    stops = job.stops or (job.conduct.stops and outcome.status == "ok")
+    job.outcome = replace(outcome, stops=True) if stops else outcome
     if job.journal:  # before any later call starts, so that a resumed batch keeps its order
         await in_thread(job.journal.finish, job.position, job.outcome)
     return job.outcome
@@ -63,9 +67,12 @@ async def _attempt(
     try:
         await _first(attempt.outcome, cancelled, timeout=timeout)
     finally:
-        is_unfinished = attempt.outcome.cancel()
+        # The message lets a tool tell a timeout from a cancel.
+        is_unfinished = attempt.outcome.cancel(None if cancelled.done() else TimeoutError)
     if is_unfinished:
-        await asyncio.wait([attempt.outcome], timeout=_CLEANUP_SECONDS)
+        # A program ends once its sub-calls have settled, and they have been cancelled too.
+        patience = None if isinstance(job.conduct.tool, Program) else _CLEANUP_SECONDS
+        await asyncio.wait([attempt.outcome], timeout=patience)
     elif not attempt.outcome.cancelled():
         return attempt.outcome.result()
     if is_unfinished and not cancelled.done():
