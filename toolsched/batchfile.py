@@ -11,7 +11,7 @@ from toolsched.core.calls import Call
 from toolsched.core.errors import ConfigError
 from toolsched.core.graph import as_calls
 from toolsched.core.references import MAX_DEPTH
-from toolsched.core.text import describe, label
+from toolsched.core.text import describe, label, unseen_space
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.store import store_at
 
@@ -35,7 +35,7 @@ def read_document(location: str, policy: SpillPolicy) -> Any:
     except UnicodeError as error:
         raise ConfigError(f"{name} is not in UTF-8; save it as that ({error})") from None
     except ValueError as error:
-        why = _cause(error) if data.strip() else "it is empty"
+        why = _cause(error) + unseen_space(data) if data.strip() else "it is empty"
         raise ConfigError(f"{name} is not valid {'JSON' if is_json else 'YAML'}: {why}") from None
     if document is None:
         raise ConfigError(f"{name} is empty; it should hold {_FORMS}")

@@ -16,10 +16,10 @@ from pydantic_settings import (
 )
 
 from toolsched.core.errors import ConfigError
-from toolsched.core.text import problems
+from toolsched.core.text import problems, unseen_space
 from toolsched.spill.policy import OrNone, SpillPolicy
 from toolsched.tools.code.program import CodeLimits
-from toolsched.tools.mcp.config import ServerOverride
+from toolsched.tools.mcp.overrides import ServerOverride
 
 FILE = Path("toolsched.toml")
 DEFAULT_CONCURRENCY = 10
@@ -103,10 +103,13 @@ class Settings(BaseSettings):
 
 
 def _read_file() -> dict[str, Any]:
+    data = b""
     try:
-        return tomllib.loads(FILE.read_text("utf-8-sig")) if FILE.exists() else {}
+        data = FILE.read_bytes() if FILE.exists() else data
+        return tomllib.loads(data.decode("utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {FILE}, which must be TOML in UTF-8: {error}") from None
+        why = f"{error}{unseen_space(data)}"
+        raise ConfigError(f"cannot read {FILE}, which must be TOML in UTF-8: {why}") from None
 
 
 def load_settings(**arguments: Any) -> Settings:

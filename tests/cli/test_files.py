@@ -42,6 +42,7 @@ ALIAS_BOMB = "- &a0 [x]\n" + "".join(f"- &a{n + 1} [*a{n}, *a{n}]\n" for n in ra
         ("b.json", b"```json\n[]\n```", "code fence"),
         ("b.json", b'[{"id": "a"', "ends too soon"),
         ("b.json", b"[{'id': 'a'}]", "double quotes at 'id'"),
+        ("b.yaml", "- id:\xa0a\n  name: b\n".encode(), "line 1 has a no-break space"),
         ("b.yaml", b"- id: a\n\tname: b\n", "line 2"),
         ("b.json", b'[{"id": "a", "id": "b"}]', "'id' appears twice"),
         ("b.yaml", b"- id: a\n  id: b\n", "duplicate key"),
@@ -92,10 +93,11 @@ def test_the_tools_of_the_settings_are_used_unless_others_are_given():
         ("max_concurrency = 'many'", "max_concurrency"),
         ("version = 2", "version"),
         ("scope = mine", "line 1"),
+        ("\nscope =\xa0'mine'", "line 2 has a no-break space"),
         ("[spill]\nmax_inline_bytes = -1", "max_inline_bytes"),
     ],
 )
 def test_a_bad_setting_is_named(text, words):
-    Path("toolsched.toml").write_text(text)
+    Path("toolsched.toml").write_text(text, "utf-8")
     with pytest.raises(ConfigError, match=words):
         Scheduler([])

@@ -56,6 +56,13 @@ def problems(error: ValidationError, most: int = 10) -> str:
     return "; ".join(found)
 
 
+def unseen_space(data: bytes) -> str:
+    """A note for a parser's error, as text pasted from a web page fails for no visible reason."""
+    before, found, _ = data.partition("\N{NO-BREAK SPACE}".encode())
+    line = before.count(b"\n") + 1
+    return f" (line {line} has a no-break space; is it meant to be a plain one?)" if found else ""
+
+
 def to_json(value: Any) -> str:
     """Strict JSON text for any value. What has no JSON form is written as its `repr`."""
     try:
