@@ -1,12 +1,13 @@
 """What a run writes to its log, and what replay makes of it."""
 
+import asyncio
 import json
 import stat
 from collections import Counter
 
 import pytest
 
-from tests.support.batches import calls, values
+from tests.support.batches import calls, statuses, values
 from tests.support.stores import files_in
 from toolsched import Scheduler, SpillPolicy, StoreError, tool
 from toolsched.runlog.log import LogWriter, now
@@ -74,6 +75,28 @@ def test_a_run_is_found_by_its_id_though_another_joined_its_flow_run(scheduler):
 
     assert [call.tool for call in outer.replay(run.id).calls] == ["outer"]
     assert [call.tool for call in outer.replay(f"{run.id}-").calls] == ["echo"]
+
+
+async def test_a_cancelled_run_logs_what_it_interrupted_and_skipped():
+    @tool
+    async def hang():
+        conversation.cancel()
+        await asyncio.Event().wait()
+
+    scheduler = Scheduler([hang])
+    run = scheduler.open()
+
+    async def converse():
+        async with run:
+            await run.execute(calls("hang", "hang"))
+
+    conversation = asyncio.create_task(converse())
+    await asyncio.wait([conversation])
+
+    logged = scheduler.replay(run.id)
+    assert logged.state == "Cancelled"
+    assert statuses(logged.calls) == ["interrupted", "skipped"]
+    assert all(call.ended for call in logged.calls)
 
 
 def test_a_log_that_cannot_be_written_is_one_warning(tmp_path):
