@@ -18,7 +18,8 @@ logger = logging.getLogger("toolsched")
 
 McpSource = Mapping[str, Any] | str | os.PathLike[str]
 
-_SECTIONS = ("mcpServers", "servers", "context_servers", "mcp")
+_SECTIONS = ("mcpServers", "servers", "context_servers")
+_URL_KEYS = ("url", "serverUrl", "httpUrl")
 _STRING = r'("(?:\\.|[^"\\])*")'
 _EDITOR_SYNTAX = (rf"{_STRING}|//[^\r\n]*|/\*(?s:.*?)\*/", rf"{_STRING}|,(?=\s*[\]}}])")
 _VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>(?:input:)?[\w-]+)(?::-(?P<default>[^}]*))?\}")
@@ -34,7 +35,7 @@ class ServerConfig(BaseModel):
     env: dict[str, str] = {}
     env_file: str | None = Field(default=None, alias="envFile")
     cwd: str | None = None
-    url: str = Field(default="", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
+    url: str = Field(default="", validation_alias=AliasChoices(*_URL_KEYS))
     headers: dict[str, str] = {}
     type: str | None = Field(default=None, validation_alias=AliasChoices("type", "transport"))
 
@@ -94,21 +95,19 @@ def _load(path: Path, where: str) -> Any:
 
 def _entries(document: Any, where: str) -> Mapping[str, Any]:
     """The servers stand under one of the keys that clients use, or bare."""
-    if isinstance(document, Mapping):
-        for section in _SECTIONS:
-            if section in document and not _is_entry(document[section]):
-                return _entries(document[section], where)
-        if not document or any(map(_is_entry, document.values())):
-            return document
-    form = '{"mcpServers": {"name": {"command": "...", "args": [...]}}}'
-    raise ConfigError(f'{where} has no server with a "command" or a "url"; its form is {form}')
+    found = document if isinstance(document, Mapping) else {}
+    for section in (found.get("mcp"), found):  # an editor's settings have them one level down
+        for key in _SECTIONS:
+            if isinstance(section, Mapping) and isinstance(entries := section.get(key), Mapping):
+                return entries
+    if not any(map(_is_entry, found.values())):
+        form = '{"mcpServers": {"name": {"command": "...", "args": [...]}}}'
+        raise ConfigError(f"{where} has no servers; its form is {form}")
+    return found
 
 
 def _is_entry(value: Any) -> bool:
-    keys = ("command", "url", "serverUrl", "httpUrl")
-    return isinstance(value, Mapping) and any(
-        key in value and not isinstance(value[key], Mapping) for key in keys
-    )
+    return isinstance(value, Mapping) and not value.keys().isdisjoint(("command", *_URL_KEYS))
 
 
 def _server(entry: Any, variables: Mapping[str, str], where: str) -> ServerConfig | None:

@@ -13,7 +13,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from toolsched.core.errors import ToolError, ToolInterrupted
 from toolsched.tools.mcp.config import ServerConfig
 from toolsched.tools.mcp.link import Link
-from toolsched.tools.mcp.listing import mend_listings, pages
+from toolsched.tools.mcp.listing import each_tool, mend_listings
 from toolsched.tools.mcp.remote import Http, Sse
 from toolsched.tools.mcp.stdio import Process
 
@@ -87,16 +87,16 @@ class Connection:
             session = await self._connect()
         except ToolError as error:
             return [], str(error)
-        tools: dict[str, types.Tool] = {}
+        tools = []
         try:
             async with self._patience():
-                async for page in pages(session.client.result()):
-                    tools |= {tool.name: tool for tool in page if tool.name not in tools}
+                async for tool in each_tool(session.client.result()):
+                    tools.append(tool)
         except Exception as error:
             if not tools:
                 session.abort()
-            return list(tools.values()), self._fault(session, "failed to list its tools", error)
-        return list(tools.values()), None
+            return tools, self._fault(session, "failed to list its tools", error)
+        return tools, None
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
         with suppress(SessionNotFoundError):  # a restarted server refuses the request unread

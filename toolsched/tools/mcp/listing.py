@@ -9,18 +9,23 @@ from pydantic import ValidationError
 from toolsched.core.errors import ConfigError
 from toolsched.tools.arguments import schema_validator
 
-_MOST_PAGES = 1000
+_MOST_IDLE_PAGES = 10
 
 
-async def pages(client: Client) -> AsyncIterator[list[types.Tool]]:
-    """A server may hand out a cursor twice, or never stop paging."""
-    cursors: list[str | None] = [None]
-    while len(cursors) <= _MOST_PAGES:
-        page = await client.list_tools(cursor=cursors[-1])
-        yield page.tools
-        if not page.next_cursor or page.next_cursor in cursors:
+async def each_tool(client: Client) -> AsyncIterator[types.Tool]:
+    """Every tool once, though a server may repeat itself, or page without end."""
+    seen: set[str] = set()
+    cursor, idle_pages = None, 0
+    while idle_pages < _MOST_IDLE_PAGES:
+        page = await client.list_tools(cursor=cursor)
+        idle_pages += 1
+        for tool in page.tools:
+            if tool.name not in seen:
+                seen.add(tool.name)
+                idle_pages = 0
+                yield tool
+        if not (cursor := page.next_cursor):
             return
-        cursors.append(page.next_cursor)
 
 
 async def mend_listings(

@@ -1,0 +1,109 @@
+"""Hints and claims from `mcp_overrides`."""
+
+import json
+
+import pytest
+
+from tests.support.batches import calls
+from tests.support.mcp_servers import overlapping, unruly
+from tests.support.programs import toolsched
+from toolsched import ConfigError, Hints, Scheduler
+from toolsched.core.hints import decide, is_repeatable
+from toolsched.tools.mcp.overrides import ToolOverride
+
+
+def overridden(**overrides):
+    return Scheduler([], mcp={"s": unruly()}, mcp_overrides={"s": overrides})
+
+
+def waits(scheduler, *specs):
+    batch = calls(*((f"s__{name}", {"path": str(path)}) for name, path in specs))
+    return [item.waits_for for item in scheduler.schedule(batch).items]
+
+
+@pytest.mark.parametrize(
+    ("annotations", "local", "overlaps", "repeats"),
+    [
+        ({}, {}, False, False),
+        ({"readOnlyHint": True}, {}, True, True),
+        ({"idempotentHint": True}, {}, False, True),
+        (
+            {"readOnlyHint": False, "destructiveHint": False, "idempotentHint": True},
+            {},
+            False,
+            True,
+        ),
+        ({"readOnlyHint": True, "destructiveHint": True}, {}, False, False),
+        ({"readOnlyHint": True, "idempotentHint": True}, {"read_only": False}, False, False),
+        ({"readOnlyHint": True}, {"destructive": True}, False, False),
+        ({}, {"read_only": True}, True, True),
+    ],
+)
+def test_idempotent_means_safe_to_repeat_and_only_readers_overlap(
+    annotations, local, overlaps, repeats
+):
+    hints = ToolOverride(**local).hints(annotations)
+    assert (decide(hints).parallel, is_repeatable(hints)) == (overlaps, repeats)
+
+
+def test_a_tool_marked_read_only_that_writes_runs_alone_once_overridden():
+    with overridden(tools={"watch": {"read_only": False}}) as scheduler:
+        plan = scheduler.schedule(calls("s__about", "s__about", "s__watch", "s__watch", "s__about"))
+    assert plan.groups == [["0", "1"], ["2"], ["3"], ["4"]]
+
+
+def test_a_distrusted_server_has_only_the_hints_given_locally():
+    with overridden(trust_hints=False, tools={"history": {"read_only": True}}) as scheduler:
+        assert [name for name, overlaps in overlapping(scheduler).items() if overlaps] == [
+            "history"
+        ]
+        assert {tool.name: tool.hints for tool in scheduler.tools}["s__about"] == Hints()
+
+
+def test_claims_follow_folders_and_symlinks(tmp_path):
+    (tmp_path / "link").symlink_to("src")
+    tools = {"write": {"writes": ["path"]}, "watch": {"reads": ["path"]}}
+    with overridden(root=tmp_path, tools=tools) as scheduler:
+        found = waits(
+            scheduler, ("write", "src/a"), ("write", "b"), ("watch", "link"), ("watch", "src/../b")
+        )
+    assert found == [[], [], ["0"], ["1"]]
+
+
+def test_without_a_root_a_relative_path_claims_nothing_and_runs_alone(tmp_path):
+    with overridden(tools={"write": {"writes": "path"}}) as scheduler:
+        found = waits(scheduler, *(("write", p) for p in (tmp_path / "a", tmp_path / "b", "a")))
+    assert found == [[], [], ["0", "1"]]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"t": {}}, "names t, which the MCP config does not have"),
+        ({"s": {"tools": {"wrte": {}}}}, "tools.wrte: there is no such tool. The server has count"),
+        ({"s": {"tools": {"write": {"writes": "file"}}}}, "no argument 'file' .* It has path"),
+        ({"s": {"tools": {"write": {"readonly": True}}}}, "write.readonly"),
+        (
+            {"s": {"tools": {"write": {"writes": "path", "destructive": True}}}},
+            "destructive = false",
+        ),
+    ],
+)
+def test_a_mistaken_override_is_refused(overrides, message):
+    with pytest.raises(ConfigError, match=message):
+        Scheduler([], mcp={"s": unruly()}, mcp_overrides=overrides)
+
+
+def test_toolsched_tools_lists_hints_after_the_overrides_of_the_settings_file(tmp_path):
+    servers = {"s": unruly(), "off": {"disabled": True}}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    (tmp_path / "toolsched.toml").write_text(
+        'mcp = "mcp.json"\n'
+        "mcp_overrides.s.tools.watch.read_only = false\n"
+        "mcp_overrides.off.trust_hints = false\n"
+    )
+    done = toolsched("tools", "--json", cwd=tmp_path)
+    rows = {row["name"]: row for row in json.loads(done.stdout)}
+    assert rows["s__about"]["can_run_parallel"]
+    assert not rows["s__watch"]["can_run_parallel"]
+    assert rows["s__watch"]["hints"]["read_only"] is False
