@@ -37,5 +37,4 @@ async def run_program(setup: Setup, job: Job, outer: "Batch", /, **keywords: Any
             await batch.finish()
         finally:
             job.threads += [each.ended for each in batch.stragglers]
-            if batch.stopped:
-                outer.end_turn(job)
+            job.stops = batch.stopped

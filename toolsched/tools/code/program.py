@@ -148,7 +148,7 @@ class _Host:
             outcome = await self._dispatch(tool.name, arguments)
             self.unanswered -= 1
             if outcome.status != "ok":
-                raise RuntimeError(strict(f"{tool.name}: {outcome.text}"))
+                raise RuntimeError(strict(f"{tool.name}: {outcome.text.removeprefix('Error: ')}"))
             return _plain(outcome.value)
 
         return call

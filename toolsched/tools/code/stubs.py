@@ -47,7 +47,8 @@ def stub(name: str, tool: AnyTool) -> str:
     if by_dict:
         parameters.append("**others")
         notes.append(f"others, to pass as **{{...}}: {', '.join(by_dict)}")
-    doc = "\n".join(filter(None, [tool.description, *notes])).replace('"""', "'''")
+    doc = "\n".join(filter(None, [tool.description, *notes]))
+    doc = re.sub(r'\\|"(?="|$)', r"\\\g<0>", doc)  # so that it stays within its quotes
     body = textwrap.indent(f'"""{doc}"""' if doc else "...", "    ")
     return f"async def {name}({', '.join(parameters)}) -> {_returns(tool)}:\n{body}"
 

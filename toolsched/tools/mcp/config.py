@@ -12,7 +12,6 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from toolsched.core.errors import ConfigError
 from toolsched.core.text import label, problems
-from toolsched.tools.mcp.overrides import ServerOverride as ServerOverride
 
 logger = logging.getLogger("toolsched")
 
