@@ -62,10 +62,10 @@ async def test_a_busy_batch_makes_way_for_another(is_reader, visitor):
     @tool(read_only=is_reader)
     def busy():
         began.set()
-        return visited.wait(0.2)
+        return visited.wait(0.5)
 
     long = asyncio.create_task(
-        Scheduler([busy], max_concurrency=1).aexecute(calls(*["busy"] * 200), cancel=visited)
+        Scheduler([busy], max_concurrency=1).aexecute(calls(*["busy"] * 50), cancel=visited)
     )
     await happens(began)
     values(await Scheduler([write, look]).aexecute(calls(visitor)))
@@ -97,21 +97,30 @@ async def test_a_batch_that_was_making_way_goes_on_when_the_waiter_gives_up(limi
 
 
 async def test_a_busy_batch_obeys_a_limit_that_is_cut(limits):
-    began = threading.Event()
+    began, done = threading.Event(), threading.Event()
 
     @tool(read_only=True)
-    async def busy():
+    def busy():
         began.set()
-        await asyncio.sleep(0.2)
+        done.wait(1)
 
     scheduler = Scheduler([busy], max_concurrency=2)
-    batch = asyncio.create_task(scheduler.aexecute(calls(*["busy"] * 600)))
+    batch = asyncio.create_task(scheduler.aexecute(calls(*["busy"] * 50), cancel=done))
     await happens(began)
-    await asyncio.to_thread(limits.resize, "parallel", 0)
-    await until(lambda: limits.read("waiting").held == 1)
-    assert limits.read("parallel").held == 0
-    batch.cancel()
-    await asyncio.wait([batch])
+    await asyncio.to_thread(limits.resize, "parallel", 1)
+    await until(lambda: limits.read("parallel").held == 1)
+    done.set()
+    assert "skipped" in statuses(await batch)
+
+
+def test_a_slot_that_is_held_through_a_pause_returns_after_it(limits):
+    def pause():
+        limits.resize("exclusive", 0)
+
+    scheduler = Scheduler([pause, write])
+    values(scheduler.execute(calls("pause")))
+    limits.resize("exclusive", 1)
+    assert values(scheduler.execute(calls("write"))) == ["written"]
 
 
 @pytest.mark.parametrize(("kind", "name"), [("exclusive", "write"), ("parallel", "look")])

@@ -178,6 +178,15 @@ def test_a_resumed_stop_still_stops(tools, local, ran):
     assert ran == ["w"]
 
 
+def test_a_resumed_program_that_ended_the_turn_still_does(tools, local, ran):
+    gate = tool(lambda: "done", name="gate", stop_after=True)
+    batch = calls(("run_code", {"code": "await gate()", "description": "Stop."}), "write")
+    for _ in range(2):
+        with Scheduler([*tools, gate], spill=local, code_mode=True) as scheduler:
+            assert statuses(scheduler.execute(batch, batch_id="job")) == ["ok", "skipped"]
+    assert not ran
+
+
 def test_values_come_back_as_json_and_outputs_unchanged(local):
     image = Media(data=b"\x89PNG\r\n\x1a\n\xff", mime_type="image/png")
     given = [None, "", "é\0", (1, 2), date(2020, 1, 2), threading.Lock(), image, "x" * 100_000]

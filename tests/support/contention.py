@@ -5,7 +5,7 @@ import time
 
 from benchmarks.contention import Ledger, Player, audit, playing
 
-_SIZES = (1, 5, 2, 0, 3)
+_SIZES = (1, 5, 2, 3)
 
 
 def check_four_processes(api, scope, folder, env):

@@ -35,7 +35,10 @@ class Lease:
         return not (self._is_lost or self._is_released) and age < LEASE_SECONDS - _SAFETY_SECONDS
 
     def release(self) -> None:
-        """Give the slots back. If the server is away, the keeper tries until the lease expires."""
+        """Give the slots back. If that fails, the keeper tries until the lease expires.
+
+        It fails while the server is away, and while the limit is 0, by which Prefect divides.
+        """
         self._is_released = True
         _keeper.discard(self)
         try:

@@ -41,6 +41,7 @@ class _Settled(BaseModel):
     text: str
     media: list[dict[str, str]]
     value: Any = None
+    stops: bool = False
 
 
 _Record = TypeVar("_Record", _Header, _Settled)
@@ -144,7 +145,7 @@ class Journal:
 
 def _encode(outcome: Outcome) -> bytes:
     record = {"v": 1, "status": outcome.status, "kind": outcome.kind, "text": outcome.text}
-    record["media"] = jsonable(outcome.media)
+    record |= {"media": jsonable(outcome.media), "stops": outcome.stops}
     if outcome.value is not outcome.text:
         with suppress(Exception):  # a value that has no JSON form comes back as its text
             return utf8(to_json(record | {"value": outcome.value}))
@@ -154,7 +155,7 @@ def _encode(outcome: Outcome) -> bytes:
 def _decode(record: _Settled) -> Outcome:
     media = tuple(Media.model_validate_json(to_json(each)) for each in record.media)
     value = record.value if "value" in record.model_fields_set else record.text
-    return Outcome(record.status, record.text, value, media, record.kind)
+    return Outcome(record.status, record.text, value, media, record.kind, record.stops)
 
 
 def _fingerprint(calls: Sequence[Call]) -> str:
