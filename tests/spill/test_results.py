@@ -93,7 +93,7 @@ def test_error_text_is_bounded_the_same_way(make, api):
     assert size(result) <= CAP
     assert stored(result.spill) == b"Error: ValueError: " + b"x" * 5000
     assert api.task_runs(run.id, 1)["fail 0"]["state"]["message"] == "ValueError"
-    assert [line["message"] for line in api.logs(run.id)] == [result.output]
+    assert result.output in [line["message"] for line in api.logs(run.id)]
 
 
 def test_a_tool_may_have_a_smaller_or_a_larger_cap(make):

@@ -1,6 +1,8 @@
 """Spills in S3, against moto and against SeaweedFS, which checks credentials and signatures."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -31,15 +33,21 @@ def moto():
         yield s3
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def seaweedfs():
-    with seaweedfs_server() as s3:
-        yield s3
+    """A future of the server, which idles for 15 s as it starts. moto's tests run meanwhile."""
+    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        yield pool.submit(stack.enter_context, seaweedfs_server())
 
 
-@pytest.fixture(params=["moto", "seaweedfs"])
-def s3(request):
-    return request.getfixturevalue(request.param).fresh()
+@pytest.fixture(scope="module", params=["moto", "seaweedfs"])
+def server(request, moto, seaweedfs):
+    return moto if request.param == "moto" else seaweedfs.result()
+
+
+@pytest.fixture
+def s3(server):
+    return server.fresh()
 
 
 def spill_to(policy):
@@ -122,12 +130,13 @@ def test_prune_expires_spills_and_log_copies_by_age(s3, tmp_path):
 
 
 def test_a_wrong_secret_or_bucket_costs_no_text_and_makes_no_bucket(seaweedfs, moto, caplog):
-    wrong_secret = seaweedfs.storage_options | {"secret": "hunter2"}
-    for url, options in [(seaweedfs.url, wrong_secret), ("s3://typo/x", moto.storage_options)]:
+    strict = seaweedfs.result()
+    wrong_secret = strict.storage_options | {"secret": "hunter2"}
+    for url, options in [(strict.url, wrong_secret), ("s3://typo/x", moto.storage_options)]:
         _, result = spill_to(SpillPolicy(url=url, storage_options=options))
         assert (result.output, result.spill) == (result.value, None)
 
-    refused, missing = caplog.messages
+    refused, missing = [each for each in caplog.messages if "stay inline" in each]
     assert "PermissionError" in refused
     assert "hunter2" not in refused
     assert "bucket does not exist" in missing

@@ -53,7 +53,7 @@ async def test_pending_records_stay_bounded_and_the_run_ends_only_once_drained()
         begun.append(text)
         return text * 5000
 
-    scheduler = Scheduler([read], spill=valve.policy, max_concurrency=2)
+    scheduler = Scheduler([read], spill=valve.policy, max_concurrency=2, scope=None)
 
     async def converse(texts):
         async with scheduler.open() as run:
