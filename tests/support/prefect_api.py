@@ -9,7 +9,8 @@ FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
 
 class Api(httpx.Client):
     def __init__(self, api_url):
-        super().__init__(base_url=api_url, timeout=30)
+        # The server closes a connection after a 503, which would break the next request on it.
+        super().__init__(base_url=api_url, timeout=30, headers={"Connection": "close"})
         self.api_url = api_url
 
     def ask(self, method, path, body=None):
