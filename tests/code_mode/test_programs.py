@@ -3,6 +3,7 @@
 import ast
 import datetime
 import enum
+import json
 from typing import Literal
 
 import psutil
@@ -10,6 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support.batches import calls, values
+from tests.support.programs import ROOT, toolsched
 from tests.support.waiting import eventually
 from toolsched import CodeLimits, Media, Scheduler, Tool, tool
 
@@ -129,7 +131,7 @@ def test_printed_output_is_bounded_and_survives_an_error(run):
     )
 
 
-@pytest.mark.parametrize("code", ["fail()\n1", "async def main(): await fail()\nmain()"])
+@pytest.mark.parametrize("code", ["fail()", "async def main(): await fail()\nmain()"])
 def test_a_forgotten_await_is_pointed_out(run, code):
     assert "without awaiting" in run(code).output
 
@@ -154,3 +156,9 @@ def test_a_program_that_times_out_leaves_no_worker(coding, program):
     scheduler = coding(limits={"timeout": 0.5, "compute_seconds": 600})
     assert "timed out" in scheduler.execute(program("while True: pass"))[0].error
     eventually(lambda: all(child.name() != "monty" for child in psutil.Process().children()))
+
+
+def test_the_example_runs_from_the_command_line():
+    tools = "--tools", "examples/file_tools.py"
+    done = toolsched("run", "examples/program.yaml", *tools, "--code-mode", "--json", cwd=ROOT)
+    assert ".py is the longest of" in json.loads(done.stdout)[0]["output"]

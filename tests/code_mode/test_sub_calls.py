@@ -77,30 +77,35 @@ def test_sub_calls_are_child_task_runs_and_are_logged_under_their_program(coding
     assert parent.started <= logged.started <= logged.ended <= parent.ended
 
 
-def test_when_a_program_raises_the_running_sub_call_ends_and_the_queued_never_start(
-    coding, program
+@pytest.mark.parametrize(("ending", "told"), [("1 / 0", "ZeroDivision"), ("1", "without awaiting")])
+def test_when_a_program_ends_the_running_sub_call_settles_and_the_queued_never_start(
+    coding, program, ending, told
 ):
-    running, written = asyncio.Event(), []
+    running, skipping = threading.Event(), threading.Event()
 
     @tool(read_only=True)
-    async def slow():
+    def slow():
         running.set()
-        await asyncio.sleep(0.3)
+        assert skipping.wait(PATIENCE)
 
     @tool(read_only=True)
-    async def once_running():
-        await running.wait()
+    def once_running():
+        assert running.wait(PATIENCE)
 
     def write():
-        written.append(1)
+        pass
 
-    scheduler = coding(slow, once_running, write)
+    def notice_skips(record):
+        if record.tool == "write":
+            skipping.set()
+        return record
+
+    scheduler = coding(slow, once_running, write, shapers=[notice_skips])
     with scheduler.open() as run:
-        code = "slow()\nready = once_running()\nslow(), write(), write()\nawait ready\n1 / 0"
+        code = f"slow()\nready = once_running()\nwrite()\nwrite()\nawait ready\n{ending}"
         (result,) = scheduler.execute(program(code))
-    assert "ZeroDivisionError" in result.error
-    logged = statuses(sub_calls(scheduler, run))
-    assert (logged[:2], logged[3:], written) == (["ok", "ok"], ["skipped", "skipped"], [])
+    assert told in result.output
+    assert statuses(sub_calls(scheduler, run)) == ["ok", "ok", "skipped", "skipped"]
 
 
 @pytest.mark.parametrize("ending", ["timeout", "cancel"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import runpy
 import subprocess
 
 import pytest
@@ -9,7 +10,7 @@ from mcp import Client, StdioServerParameters
 
 from tests.support.batches import calls, values
 from tests.support.mcp_servers import from_npm, git, one, overlapping
-from tests.support.programs import require, toolsched
+from tests.support.programs import ROOT, require, toolsched
 from toolsched import Scheduler
 
 FILESYSTEM_WRITERS = {"write_file", "edit_file", "create_directory", "move_file"}
@@ -38,16 +39,16 @@ def edit(path, number):
     return "fs__edit_file", {"path": str(path), "edits": edits}
 
 
-def test_git_stages_commits_and_logs_in_order(repository):
-    where = {"repo_path": str(repository)}
-    batch = calls(
-        ("git__git_add", where | {"files": ["notes.txt"]}),
-        ("git__git_commit", where | {"message": "Add notes"}),
-        ("git__git_log", where),
-    )
-    with Scheduler([], mcp={"mcpServers": {"git": git(repository)}}) as scheduler:
+def test_only_the_readers_of_git_overlap(repository):
+    with Scheduler([], mcp={"git": git(repository)}) as scheduler:
         assert writers(scheduler) == GIT_WRITERS
-        assert "Add notes" in values(scheduler.execute(batch))[-1]
+
+
+def test_the_example_stages_commits_and_logs_in_order(capsys):
+    runpy.run_path(str(ROOT / "examples" / "mcp_git.py"))
+    printed = capsys.readouterr().out
+    assert "[['add'], ['commit'], ['status', 'log']]" in printed
+    assert "Add notes" in printed.partition("log (ok)")[2]
 
 
 def test_ten_edits_of_one_file_all_land_while_ten_reads_overlap(tmp_path):

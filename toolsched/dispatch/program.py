@@ -4,7 +4,6 @@ A program is a barrier in its own batch, so its sub-calls may have the whole cap
 """
 
 import asyncio
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from toolsched.core.calls import Call, Outcome, Request
@@ -14,25 +13,37 @@ if TYPE_CHECKING:
     from toolsched.dispatch.batch import Batch
 
 
+class _SubCalls:
+    def __init__(self, setup: Setup, parent: Job, batch: "Batch") -> None:
+        self._setup = setup
+        self._parent = parent
+        self._batch = batch
+        self._jobs: list[Job] = []
+
+    def add(self, name: str, arguments: dict[str, Any]) -> asyncio.Future[Outcome]:
+        id_ = f"{self._parent.call.id[:100]}.{len(self._jobs) + 1}"
+        call = Call(id=id_, name=name, arguments=arguments)
+        job = new_job(self._setup, Request(call), parent=self._parent)
+        job.watcher = watcher = asyncio.get_running_loop().create_future()
+        self._jobs.append(job)
+        self._batch.add(job)
+        return asyncio.shield(watcher)
+
+    def end(self) -> bool:
+        self._batch.stop("the program had ended")
+        return not all(job.is_settled for job in self._jobs)
+
+
 async def run_program(setup: Setup, job: Job, outer: "Batch", /, **keywords: Any) -> Any:
     """However the program ends, no sub-call starts afterwards, and the running ones settle."""
     assert job.conduct.tool
-    batch, numbers = type(outer)(setup), count(1)
-
-    def dispatch(name: str, arguments: dict[str, Any]) -> asyncio.Future[Outcome]:
-        call = Call(id=f"{job.call.id[:100]}.{next(numbers)}", name=name, arguments=arguments)
-        sub_call = new_job(setup, Request(call), parent=job)
-        sub_call.watcher = watcher = asyncio.get_running_loop().create_future()
-        batch.add(sub_call)
-        return asyncio.shield(watcher)
-
+    batch = type(outer)(setup)
     try:
-        return await job.conduct.tool.fn(dispatch, **keywords)
+        return await job.conduct.tool.fn(_SubCalls(setup, job, batch), **keywords)
     except asyncio.CancelledError:
         batch.cancel()
         raise
     finally:
-        batch.stop("the program had ended")
         try:
             await batch.finish()
         finally:

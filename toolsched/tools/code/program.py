@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from enum import Enum
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,8 +14,15 @@ from toolsched.tools.render import Rendered, returned
 from toolsched.tools.tool import AnyTool, Tool
 from toolsched.tools.toolbox import aliases
 
-Dispatch = Callable[[str, dict[str, Any]], Awaitable[Outcome]]
-"""Queues a sub-call at once, by tool name and arguments, and gives its outcome later."""
+
+class SubCalls(Protocol):
+    """Where a program's calls go."""
+
+    def add(self, name: str, arguments: dict[str, Any]) -> Awaitable[Outcome]:
+        """Queue a call at once, and give its outcome later."""
+
+    def end(self) -> bool:
+        """Start no further call, and say whether any has no outcome yet."""
 
 
 class CodeLimits(BaseModel):
@@ -70,7 +77,7 @@ _UNAWAITED = "[The program ended without awaiting all its calls. Those may or ma
 
 
 class Program(Tool[..., Any]):
-    """A tool that calls tools. Its batch passes it a `Dispatch`, and gives it no slot."""
+    """A tool that calls tools. Its batch passes it `SubCalls`, and gives it no slot."""
 
     def __init__(self, tools: list[AnyTool], limits: CodeLimits) -> None:
         self._limits = limits
@@ -84,10 +91,10 @@ class Program(Tool[..., Any]):
             timeout=limits.timeout,
         )
 
-    async def _run(self, dispatch: Dispatch, code: str, description: str = "") -> Rendered:
+    async def _run(self, sub_calls: SubCalls, code: str, description: str = "") -> Rendered:
         from pydantic_monty import AsyncMonty, MontyError, ResourceLimits
 
-        host = _Host(dispatch, self._limits)
+        host = _Host(sub_calls, self._limits)
         functions = {name: host.function(tool) for name, tool in self._tools.items()}
         limits = ResourceLimits(
             max_feed_duration_secs=self._limits.compute_seconds,
@@ -99,16 +106,19 @@ class Program(Tool[..., Any]):
             # A worker of its own, since a waiting program would keep a shared one from others.
             async with AsyncMonty(max_processes=1) as pool, pool.checkout(limits=limits) as session:
                 await session.feed_run(f"import {', '.join(PRELOADED)}")
-                value = await session.feed_run(
-                    strict(code), external_lookup=functions, print_callback=host.print
-                )
+                try:
+                    value = await session.feed_run(
+                        strict(code), external_lookup=functions, print_callback=host.print
+                    )
+                finally:
+                    left_calls = sub_calls.end()  # now, not once the worker has shut down
         except MontyError as error:
             trace = error.display() if hasattr(error, "display") else str(error)
             trace = trace.replace('File "<python-input-1>"', 'File "program.py"')
             printed = f"\n\nIt had printed:\n{host.printed}" if host.printed else ""
             raise ToolError(f"the program failed.\n{trace}{printed}") from None
         outcome = returned(value)
-        is_dropped = host.unanswered or outcome.text.startswith("<coroutine ")
+        is_dropped = left_calls or outcome.text.startswith("<coroutine ")
         lines = [host.printed.removesuffix("\n"), outcome.text, _UNAWAITED if is_dropped else ""]
         return Rendered(value, "\n".join(filter(None, lines)), outcome.media)
 
@@ -116,11 +126,10 @@ class Program(Tool[..., Any]):
 class _Host:
     """The world outside one program."""
 
-    def __init__(self, dispatch: Dispatch, limits: CodeLimits) -> None:
-        self._dispatch = dispatch
+    def __init__(self, sub_calls: SubCalls, limits: CodeLimits) -> None:
+        self._sub_calls = sub_calls
         self._limits = limits
         self._calls = 0
-        self.unanswered = 0
         self._printed = bytearray()
         self._dropped = 0
 
@@ -137,21 +146,23 @@ class _Host:
     def function(self, tool: AnyTool) -> Callable[..., Awaitable[Any]]:
         names = parameter_order(tool)
 
-        async def call(*values: Any, **keywords: Any) -> Any:
+        def call(*values: Any, **keywords: Any) -> Awaitable[Any]:
             if len(values) > len(names) or keywords.keys() & names[: len(values)]:
                 raise TypeError(f"{tool.name} takes ({', '.join(names)}), each once")
             self._calls += 1
             if self._calls > self._limits.max_calls:
                 raise RuntimeError(f"a program may make at most {self._limits.max_calls} calls")
             arguments = _plain(dict(zip(names, values, strict=False)) | keywords)
-            self.unanswered += 1
-            outcome = await self._dispatch(tool.name, arguments)
-            self.unanswered -= 1
-            if outcome.status != "ok":
-                raise RuntimeError(strict(f"{tool.name}: {outcome.text.removeprefix('Error: ')}"))
-            return _plain(outcome.value)
+            return _value(tool, self._sub_calls.add(tool.name, arguments))
 
         return call
+
+
+async def _value(tool: AnyTool, settled: Awaitable[Outcome]) -> Any:
+    outcome = await settled
+    if outcome.status != "ok":
+        raise RuntimeError(strict(f"{tool.name}: {outcome.text.removeprefix('Error: ')}"))
+    return _plain(outcome.value)
 
 
 def _plain(value: Any) -> Any:
