@@ -14,10 +14,9 @@ from langchain_core.tools import tool as langchain_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import InjectedState, InjectedStore, ToolRuntime
-from langgraph.runtime import Runtime
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 
 from tests.support.agents import GO, ChatModel, answers, graph_of, tool_messages
 from tests.support.batches import PATIENCE
@@ -207,8 +206,34 @@ def test_a_node_may_run_one_message_twice(scheduler):
     tool_calls = [{"id": name, "name": name, "args": {}} for name in ("note", "finish")]
     node, messages = ScheduledToolNode(scheduler, [note]), [AIMessage("", tool_calls=tool_calls)]
     for _ in range(2):
-        assert node.stopped(node.invoke(messages, runtime=Runtime()))
+        assert node.stopped(node.invoke(messages))
     assert log == [0, 0]
+
+
+def test_a_node_outside_a_graph_runs_bare_calls_as_one_batch(scheduler, invoke):
+    names = ["note", "ours", "finish", "note"]
+    bare = [
+        {"type": "tool_call", "id": str(n), "name": name, "args": {}}
+        for n, name in enumerate(names)
+    ]
+    state = invoke(ScheduledToolNode(scheduler, [note]), bare)
+    assert [answer.ok for answer in answers(state["messages"])] == [True, True, True, False]
+
+
+def test_calls_sent_one_by_one_are_still_one_batch_after_a_checkpoint(scheduler, invoke):
+    def fan_out(state):
+        sent = {"__type": "tool_call_with_context", "state": state}  # as `create_react_agent` does
+        calls = reversed(state["messages"][-1].tool_calls)
+        return [Send("tools", sent | {"tool_call": call}) for call in calls]
+
+    builder = StateGraph(MessagesState)
+    builder.add_node("tools", ScheduledToolNode(scheduler, [note]))
+    builder.add_conditional_edges(START, fan_out)
+    graph = builder.compile(checkpointer=InMemorySaver(), interrupt_before=["tools"])
+    tool_calls = [{"id": str(n), "name": "note", "args": {"n": n}} for n in range(3)]
+    invoke(graph, {"messages": [AIMessage("", tool_calls=tool_calls)]}, THREAD)
+    invoke(graph, None, THREAD)
+    assert log == [0, 1, 2]
 
 
 async def test_cancelling_a_graph_interrupts_its_tool_and_starts_no_more(scheduler):

@@ -12,11 +12,12 @@ from typing import Any
 try:
     from langchain.agents.middleware import AgentMiddleware, hook_config
     from langchain_core.messages import AIMessage, ToolCall, ToolMessage
-    from langchain_core.runnables import RunnableConfig
+    from langchain_core.runnables import RunnableConfig, ensure_config
     from langchain_core.tools import BaseTool
     from langgraph.errors import GraphBubbleUp
     from langgraph.prebuilt import ToolNode
     from langgraph.prebuilt.tool_node import ToolCallRequest
+    from langgraph.runtime import Runtime
     from langgraph.types import Command
 except ModuleNotFoundError as error:
     advice = "ScheduledToolNode needs LangGraph and LangChain: pip install 'toolsched[langgraph]'"
@@ -36,6 +37,7 @@ _Answer = ToolMessage | Command[Any]
 
 # A sync graph hands over each call on a thread, by default of a pool too small for a batch.
 _THREADS = 256
+_BARE_CALLS = "__toolsched_bare_calls"
 
 
 class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
@@ -140,9 +142,27 @@ class ScheduledToolNode(ToolNode):
         return _has_stopped(self._seating.messages(state))
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        if config and not config.get("max_concurrency"):
-            config = {**config, "max_concurrency": _THREADS}
-        return super().invoke(input, config, **kwargs)
+        config = _completed(config, input)
+        config["max_concurrency"] = config.get("max_concurrency") or _THREADS
+        return super().invoke(input, config, **_runtime(config) | kwargs)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        config = _completed(config, input)
+        return await super().ainvoke(input, config, **_runtime(config) | kwargs)
+
+
+def _completed(config: RunnableConfig | None, input: Any) -> RunnableConfig:
+    """A node takes bare calls too, and the state may have no message to give their order."""
+    config = ensure_config(config)
+    calls = [each for each in items(input) if field(each, "type") == "tool_call"]
+    config["configurable"][_BARE_CALLS] = AIMessage("", tool_calls=calls)
+    return config
+
+
+def _runtime(config: RunnableConfig) -> dict[str, Any]:
+    """Outside a graph there is none, and `ToolNode` would refuse to run."""
+    has_one = any(isinstance(each, Runtime) for each in config["configurable"].values())
+    return {} if has_one else {"runtime": Runtime()}
 
 
 @dataclass(frozen=True)
@@ -169,6 +189,10 @@ class _Table:
         self.seated = 0
         turn.expect(*(at for at, call in self.free.items() if call["id"] not in answered))
 
+    def has_room_for(self, call: ToolCall) -> bool:
+        """If not, the message is running again, as it does after an interrupt."""
+        return bool(self.seated) or any(each["id"] == call["id"] for each in self.free.values())
+
     def seat(self, call: ToolCall) -> _Seat:
         # Ids may repeat, and other middleware may have changed the arguments or be retrying.
         same_id = [at for at, each in self.free.items() if each["id"] == call["id"]]
@@ -185,7 +209,7 @@ class _Seating:
         self.messages_key = "messages"
         self._scheduler = scheduler
         self._lock = threading.Lock()
-        self._tables: dict[tuple[object, int], _Table] = {}
+        self._tables = weakref.WeakValueDictionary[object, _Table]()
 
     def messages(self, state: Any) -> Sequence[Any]:
         return items(state) or items(state, self.messages_key)
@@ -205,18 +229,22 @@ class _Seating:
                 table.seated -= 1
 
     def _table(self, request: ToolCallRequest) -> _Table:
-        """A table lasts as long as its message, and is laid anew if the message runs again."""
-        messages = self.messages(request.state)
-        message = next((each for each in reversed(messages) if isinstance(each, AIMessage)), None)
-        key = field(request.runtime.execution_info, "checkpoint_id"), id(message)
-        if (table := self._tables.get(key)) and (table.free or table.seated):
+        """A table lasts as long as the message that it was laid for."""
+        messages, call = self.messages(request.state), request.tool_call
+        latest = next((each for each in reversed(messages) if isinstance(each, AIMessage)), None)
+        bare = field(request.runtime.config.get("configurable"), _BARE_CALLS)
+        message = bare if _holds(bare, call) and not _holds(latest, call) else latest
+        # From a checkpoint, each call of a step may get a copy of the message to itself.
+        step = field(request.runtime.execution_info, "checkpoint_id")
+        key = step, (step and field(message, "id")) or id(message)
+        if (table := self._tables.get(key)) and table.has_room_for(call):
             return table
         turn = Turn(self._scheduler, request.runtime.context, grace=0.1, patience=1)
         answered = {each.tool_call_id for each in _answers(messages)}
         table = _Table(turn, items(message, "tool_calls"), answered)
         if message:
             self._tables[key] = table
-            weakref.finalize(message, self._tables.pop, key, None)
+            weakref.finalize(message, lambda kept: None, table)
         return table
 
 
@@ -237,6 +265,10 @@ class _Offered(BaseTool):
                 f"'{self.name}' runs only in a ScheduledToolNode or with ScheduledToolsMiddleware"
             )
         return seat, Request(seat.call(self.name, arguments))
+
+
+def _holds(message: AIMessage | None, call: ToolCall) -> bool:
+    return any(each["id"] == call["id"] for each in items(message, "tool_calls"))
 
 
 def _with(request: ToolCallRequest, arguments: Arguments) -> ToolCallRequest:
