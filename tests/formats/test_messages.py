@@ -188,6 +188,25 @@ def test_what_is_no_message_is_refused(scheduler, thing):
         scheduler.respond(thing)
 
 
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"tool_calls": [{"id": "a", "name": "echo", "args": {}}]},
+        {"tool_calls": [{"tool_call_id": "a", "tool_name": "echo"}]},
+        {"content": [{"toolUse": {"toolUseId": "a", "name": "echo", "input": {}}}]},
+    ],
+    ids=["LangChain", "Pydantic AI", "Bedrock"],
+)
+def test_calls_in_another_format_are_refused_and_not_passed_over(scheduler, members):
+    with pytest.raises(PlanError, match="are not in a format of"):
+        scheduler.respond({"role": "assistant", **members})
+
+
+def test_a_gemini_call_without_a_name_is_answered(scheduler):
+    reply = scheduler.respond({"role": "model", "parts": [{"functionCall": {"args": {}}}]})
+    assert [result.status for result in reply.results] == ["error"]
+
+
 def test_an_unknown_provider_is_told_the_known_ones(scheduler):
     with pytest.raises(ConfigError, match="openai-chat, openai-responses, anthropic, gemini"):
         scheduler.definitions("openai")

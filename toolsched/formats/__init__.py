@@ -6,7 +6,7 @@ from typing import Any, Literal
 from toolsched.core.calls import Reply, Request, Result
 from toolsched.core.errors import ConfigError, PlanError
 from toolsched.formats import anthropic, gemini, openai_chat, openai_responses
-from toolsched.formats.common import Format, field
+from toolsched.formats.common import Format, field, items
 
 Provider = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
 
@@ -34,8 +34,20 @@ def of_message(message: Any) -> Format:
             f"this {type(message).__name__} is not an assistant message or a response from "
             "OpenAI, Anthropic or Gemini"
         )
+    if _has_foreign_calls(message):
+        raise PlanError(
+            f"the tool calls in this {type(message).__name__} are not in a format of OpenAI, "
+            "Anthropic or Gemini; for LangChain and Pydantic AI, use toolsched.integrations"
+        )
     # A message of plain text looks the same everywhere, and holds no call in any format.
     return next((each for each in _FORMATS.values() if each.owns(message)), openai_chat)
+
+
+def _has_foreign_calls(message: Any) -> bool:
+    """LangChain's, Pydantic AI's and Bedrock's would pass for nameless calls, or for none."""
+    calls = (call for call in items(message, "tool_calls") if not field(call, "function", "custom"))
+    is_framework = any(field(call, "args", "tool_name") is not None for call in calls)
+    return is_framework or any(field(block, "toolUse") for block in items(message, "content"))
 
 
 def of_event(event: Any) -> Format | None:

@@ -29,8 +29,9 @@ def _call(part: Any) -> Any:
 def requests(message: Any) -> list[Request]:
     candidate = first(message, "candidates") or message
     parts = items(field(candidate, "content") or candidate, "parts") or items(message)
-    # A part without a name only continues an earlier call.
-    return [_request(call) for call in map(_call, parts) if field(call, "name") is not None]
+    # A part with no name and no arguments only continues an earlier call.
+    calls = (call for call in map(_call, parts) if field(call, "name", "args") is not None)
+    return [_request(call) for call in calls]
 
 
 def _request(call: Any) -> Request:
