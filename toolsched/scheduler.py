@@ -199,7 +199,7 @@ class Scheduler:
         return Run(self._host, settings.scope, context, name)
 
     def replay(self, run_id: str | None = None) -> LoggedRun:
-        """A run from its log, by the start of its id. By default, the latest."""
+        """A run from its log, by the start of its id or the log's path; by default, the latest."""
         return find_run(run_id, self._host.settings.home, self._host.settings.spill)
 
     def close(self) -> None:

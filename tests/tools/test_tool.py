@@ -127,6 +127,7 @@ def test_a_value_is_shown_as_text_or_json_and_kept_whole():
         (Size(2), '{"width": 2}'),
         (Path("a/b"), "a/b"),
         (False, "false"),
+        ([float("nan"), -1e999, "NaN"], '["NaN", "-Infinity", "NaN"]'),
         (cycle, "[[[[[[[...]]]]]]]"),
     ]
 
