@@ -13,8 +13,10 @@ from tests.support.deployments import deployment, ending, launch
 from tests.support.prefect_api import Api
 from tests.support.programs import ROOT, TOOLSCHED, free_port, toolsched
 from tests.support.waiting import eventually
-from toolsched import Scheduler, SpillPolicy, tool
+from toolsched import ConfigError, Scheduler, SpillPolicy, tool
+from toolsched.deploy.project import Project
 from toolsched.engine import local
+from toolsched.settings import load_settings
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +54,7 @@ def test_three_deployments_are_made_and_none_stores_a_path(served):
 def test_a_schedule_fires_and_its_run_shows_tasks_and_a_spill_link(served):
     example = deployment(served, "run-batch/source-index")
     path = f"/deployments/{example['id']}/schedules/{example['schedules'][0]['id']}"
-    served.ask("PATCH", path, {"schedule": {"interval": 8}})  # instead of every hour
+    served.ask("PATCH", path, {"schedule": {"interval": 10}})  # instead of every hour
     taken = {
         "deployments": {"id": {"any_": [example["id"]]}},
         "flow_runs": {"state": {"type": {"not_any_": ["SCHEDULED"]}}},
@@ -105,15 +107,22 @@ def test_beside_a_configured_server_it_runs_only_a_viewer(served, tmp_path):
         ("", "deployments"),
         ("deployments: [", "prefect.yaml is not valid YAML"),
         ("deployments: [{name: a, entrypoint: a.b}]", "deployments.0.work_pool"),
-        ("deployments: [{name: a, entrypoint: gone.py:f, work_pool: {name: p}}]", "gone.py"),
     ],
 )
-def test_a_bad_file_is_named_and_nothing_stays_running(served, tmp_path, text, complaint):
+def test_a_bad_file_is_refused_before_anything_starts(tmp_path, monkeypatch, text, complaint):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prefect.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=complaint):
+        Project.read(load_settings())
+
+
+def test_what_prefect_cannot_deploy_is_named_and_nothing_stays_running(served, tmp_path):
+    text = "deployments: [{name: a, entrypoint: 'gone.py:f', work_pool: {name: p}}]"
     (tmp_path / "prefect.yaml").write_text(text)
     env = {"TOOLSCHED_HOME": str(tmp_path), "PREFECT_API_URL": served.api_url}
     refused = toolsched("up", cwd=tmp_path, env=env, timeout=120)
     assert refused.returncode == 2
-    assert complaint in refused.stderr
+    assert "gone.py" in refused.stderr
     assert "Traceback" not in refused.stderr
     assert not list(tmp_path.glob("up/*"))
 

@@ -1,10 +1,10 @@
 """Brings the deployments of a folder's `prefect.yaml` to a server, through Prefect's commands."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -17,6 +17,7 @@ from toolsched.settings import Settings
 
 FILE = Path("prefect.yaml")
 _PREFECT = [sys.executable, "-P", "-m", "prefect"]
+_TRACEBACK = re.compile(r"^Traceback .*\n(?: .*\n)*", re.MULTILINE)
 
 
 class _Pool(BaseModel):
@@ -36,7 +37,7 @@ class Project(BaseModel):
 
     @classmethod
     def read(cls, settings: Settings) -> "Project":
-        document: Any = read_document(str(FILE), settings.spill) if FILE.stat().st_size else {}
+        document = read_document(str(FILE), settings.spill) if FILE.stat().st_size else {}
         try:
             return cls.model_validate(document)
         except ValidationError as error:
@@ -53,8 +54,8 @@ class Project(BaseModel):
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        # It skips a file that it finds wrong, and exits with 0.
-        said = os.fsdecode(deployed.stdout).strip()
-        if deployed.returncode or "Skipping" in said:
-            raise ConfigError(f"`prefect deploy --all` failed:\n{said[-1500:]}")
+        said = os.fsdecode(deployed.stdout)
+        if deployed.returncode or "Skipping" in said:  # it skips a wrong file, and exits with 0
+            why = _TRACEBACK.sub("", said).strip()[-1500:]
+            raise ConfigError(f"`prefect deploy --all` failed on {FILE}:\n{why}")
         return {name: [*_PREFECT, "worker", "start", f"--pool={name}"] for name in pools}
