@@ -25,6 +25,8 @@ def spawn(fn: Callable[..., T], *args: Any) -> Future[T]:
     def work() -> None:
         try:
             future.set_result(fn(*args))
+        except StopIteration:  # asyncio refuses it, and would leave the waiter waiting
+            future.set_exception(RuntimeError("StopIteration"))
         except BaseException as error:
             future.set_exception(error)
 
@@ -86,6 +88,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle_loops.clear)
 
 
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    """A tool's own task that raises one of these ends `run_forever`. Its awaiter gets it too."""
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+
+
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine from sync code, even where a loop is running.
 
@@ -95,7 +104,7 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
         loop = _idle_loops.pop()
     except IndexError:
         loop = asyncio.new_event_loop()
-        contextvars.Context().run(spawn, loop.run_forever)
+        contextvars.Context().run(spawn, _keep_running, loop)
     ended: Future[asyncio.Task[T]] = Future()
     tasks: list[asyncio.Task[T]] = []
 

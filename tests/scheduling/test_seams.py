@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from tests.support.batches import PATIENCE, calls, statuses, values
-from toolsched import Call, Scheduler, ToolContext, paths, tool
+from toolsched import Call, Hints, Scheduler, ToolContext, paths, tool
 
 
 @tool(read_only=True)
@@ -132,3 +132,20 @@ async def test_in_an_open_run_ids_and_stops_belong_to_one_batch(api):
     assert len(scheduler.replay(run.id).calls) == 2
     flow_run = api.flow_run(run.id)
     assert (flow_run["name"], flow_run["state"]["message"]) == ("chat {1}", "2 calls: 2 ok")
+
+
+def test_before_call_may_answer_with_a_new_call_and_only_its_arguments_count():
+    def before_call(call):
+        answers = [Call(id="other", name="echo", arguments={"x": 5}), None, {"x": 6}]
+        return answers[int(call.id)]
+
+    batch = calls("echo", ("echo", {"x": {"$from": "0"}}), "echo")
+    batch[0].hints = Hints(read_only=False)
+    *ran, refused = Scheduler([echo], before_call=before_call).execute(batch)
+    assert values(ran) == [5, 5]
+    assert refused.skipped and "returned a dict" in refused.output
+
+
+def test_a_before_call_that_runs_out_of_answers_denies_the_call():
+    scheduler = Scheduler([echo], before_call=lambda _: next(iter(())))
+    assert statuses(scheduler.execute(calls("echo"))) == ["skipped"]

@@ -1,13 +1,16 @@
 """What a tool's author can rely on."""
 
+import asyncio
 import dataclasses
 import functools
+import io
+import sys
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from tests.support.batches import calls, statuses, values
 from toolsched import ConfigError, Hints, Scheduler, Tool, ToolContext, ToolError, tool
@@ -179,3 +182,32 @@ def test_a_bad_schema_a_positional_parameter_and_a_repeated_name_are_refused():
         tool(lambda x, /: x)
     with pytest.raises(ConfigError, match="two tools are named '<lambda>'"):
         Scheduler([lambda: 1, lambda: 2])
+
+
+def test_an_exit_in_a_tools_own_task_claim_or_validator_is_that_calls_affair():
+    async def leave():
+        sys.exit("from a task")
+
+    @tool(writes=lambda: sys.exit("from a claim"))
+    async def fan_out(x: Annotated[str, AfterValidator(sys.exit)] = ""):
+        await asyncio.gather(leave())
+
+    first, second = run(fan_out, {}, {"x": "from a validator"})
+    assert "from a task" in first.error and "from a validator" in second.error
+
+
+def test_a_lazy_value_is_read_once_and_kept():
+    assert values(run(tool(lambda: map(str, [1, 2]), name="lazy"), {})) == [["1", "2"]]
+
+
+def test_an_open_file_is_handed_over_unread():
+    (file,) = values(run(tool(lambda: io.StringIO("text"), name="opened"), {}))
+    assert file.read() == "text"
+
+
+def test_a_tool_that_is_given_more_hints_keeps_the_rest():
+    schema = {"type": "object", "properties": {"x": {"type": "string"}}}
+    old = Tool(name="a", fn=dict, parameters=schema, timeout=3, hints=Hints(repeatable=False))
+    new = tool(old, read_only=True)
+    assert (new.name, new.parameters, new.timeout) == ("a", schema, 3)
+    assert new.hints == Hints(read_only=True, repeatable=False)

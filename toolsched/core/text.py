@@ -66,11 +66,10 @@ def unseen_space(data: bytes) -> str:
 def to_json(value: Any) -> str:
     """Strict JSON text for any value. What has no JSON form is written as a string."""
     try:
-        text = json.dumps(value, ensure_ascii=False, default=jsonable)
-    except TypeError:  # a key that the json module does not take
-        text = json.dumps(jsonable(value), ensure_ascii=False)
-    if not isinstance(value, str) and ("NaN" in text or "Infinity" in text):
-        text = json.dumps(json.loads(text, parse_constant=str), ensure_ascii=False)
+        text = json.dumps(value, ensure_ascii=False, default=jsonable, allow_nan=False)
+    except (TypeError, ValueError):  # a key that the json module does not take, or a NaN
+        plain = json.loads(json.dumps(jsonable(value)), parse_constant=str)
+        text = json.dumps(plain, ensure_ascii=False)
     return text if text.isascii() else _SURROGATE.sub(lambda m: f"\\\\u{ord(m[0]):x}", text)
 
 

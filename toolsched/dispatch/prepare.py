@@ -50,14 +50,16 @@ async def vet(job: Job, before_call: BeforeCall) -> None:
     job.is_vetted = True
     if answer is None or answer is True:
         answer = asked  # it may have edited the call in place
-    if not isinstance(answer, Call):
-        reason = answer if isinstance(answer, str) and answer else "the host denied the call"
+    if answer is False or isinstance(answer, str):
+        reason = answer or "the host denied the call"
         job.verdict = Outcome("skipped", f"Skipped: {reason}", kind="before_call denied it")
-    elif _identity(answer) != _identity(job.call.model_copy(update={"name": job.entry.tool})):
-        # The call's place in the schedule was decided from these.
+    elif not isinstance(answer, Call):
+        what = f"before_call returned a {type(answer).__name__}, not a Call, a bool or a reason"
+        job.verdict = Outcome.skipped(what)
+    elif _changes_its_place(answer, job):
         job.verdict = Outcome.error("before_call may change a call's arguments only.", "BadRewrite")
     else:
-        job.call = answer
+        job.call = job.call.model_copy(update={"arguments": answer.arguments})
 
 
 def check(job: Job, context: Any) -> None:
@@ -76,15 +78,17 @@ def logged_arguments(call: Call) -> str:
         return to_json({"$unloggable": type(error).__name__})
 
 
-def _identity(call: Call) -> tuple[Any, ...]:
-    return call.name, call.hints, call.stop_after
+def _changes_its_place(answer: Call, job: Job) -> bool:
+    """The call's place in the schedule was decided from these fields."""
+    fixed = {"name": job.entry.tool, "hints": job.call.hints, "stop_after": job.call.stop_after}
+    return any(getattr(answer, key) != fixed[key] for key in answer.model_fields_set & set(fixed))
 
 
 @contextmanager
 def _blaming_the_call(job: Job) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # a tool's own validators may raise anything
+    except (Exception, SystemExit) as error:  # a tool's own validators may raise anything
         what = str(error) if isinstance(error, BadArguments) else describe(error)
         advice = "Mend them and call it again"
         job.verdict = Outcome.error(

@@ -1,8 +1,9 @@
 """Turns what a tool returned or raised into an `Outcome`."""
 
-import inspect
 import reprlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from io import IOBase
 from pathlib import PurePath
 from typing import Any
 
@@ -32,8 +33,10 @@ def returned(value: Any) -> Outcome:
     """Render a value now, before a later call can change it."""
     if isinstance(value, Rendered):
         return Outcome("ok", value.text, value.value, value.media)
-    if inspect.isgenerator(value):
-        value = list(value)  # a generator's work must happen within its call
+    if isinstance(value, IOBase):  # an iterator too, but one that the caller will want unread
+        return Outcome("ok", repr(value), value)
+    if isinstance(value, Iterator):
+        value = list(value)  # its work must happen within its call, and it can be read only once
     parts = value if isinstance(value, list | tuple) else [value]
     media = tuple(_media(part) for part in parts if _is_binary(part))
     if not media:

@@ -7,7 +7,7 @@ from inspect import Parameter
 from typing import Annotated, Any, TypeAlias, get_args
 
 import docstring_parser
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from typing_extensions import TypeVar
@@ -63,8 +63,14 @@ class Signature:
         config = ConfigDict(
             extra="allow" if takes_any_keyword else "forbid", arbitrary_types_allowed=True
         )
-        self._model: type[BaseModel] = create_model("Arguments", __config__=config, **fields)
-        self.schema = self._model.model_json_schema(schema_generator=_Schema)
+        try:
+            self._model: type[BaseModel] = create_model("Arguments", __config__=config, **fields)
+            self.schema = self._model.model_json_schema(schema_generator=_Schema)
+        except PydanticUserError as error:
+            raise ConfigError(
+                f"tool '{name_of(fn)}' has a parameter that a model cannot fill. Annotate it "
+                "ToolContext or, if it is an agent's context, leave the tool with the agent"
+            ) from error
         del self.schema["title"]
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -9,8 +9,10 @@ from typing_extensions import TypeVar
 
 from toolsched.core.calls import Hints
 from toolsched.core.errors import ConfigError
+from toolsched.core.hints import override
 from toolsched.tools.arguments import Schema, Validator, decode_nested, schema_validator
 from toolsched.tools.claims import Claim
+from toolsched.tools.existing import options_of
 from toolsched.tools.signature import Signature, context_parameters, name_of
 
 P = ParamSpec("P")
@@ -67,6 +69,7 @@ class Tool(Generic[P, R]):
         self._check()
 
         self._context_parameters = context_parameters(fn)
+        self._given_parameters = parameters
         self._validate: Validator
         if parameters is None:
             signature = Signature(fn)
@@ -85,11 +88,14 @@ class Tool(Generic[P, R]):
         """On a method, bind `self` as Python would."""
         if instance is None:
             return self
-        options = {name: getattr(self, name) for name in _Options.__annotations__}
-        return Tool(fn=MethodType(self.fn, instance), hints=self.hints, **options)
+        return Tool(**self._options() | {"fn": MethodType(self.fn, instance)})
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
+
+    def _options(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in (*_Options.__annotations__, "fn", "hints")}
+        return options | {"parameters": self._given_parameters}
 
     def _check(self) -> None:
         claims = [claim for claim in (self.reads, self.writes) if claim is not None]
@@ -151,13 +157,18 @@ class _Declaration(_Options, total=False):
 @overload
 def tool(fn: Callable[P, R], /, **options: Unpack[_Declaration]) -> Tool[P, R]: ...
 @overload
+def tool(fn: object, /, **options: Unpack[_Declaration]) -> AnyTool: ...
+@overload
 def tool(**options: Unpack[_Declaration]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-def tool(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+def tool(fn: object = None, /, **options: Any) -> Any:
     """Make a `Tool` from a function's signature and docstring.
 
-    Takes the fields of `Hints` and the options of `Tool` as keywords.
+    Takes the fields of `Hints` and the options of `Tool` as keywords. Given a `Tool`, or a tool of
+    Pydantic AI or LangChain, it keeps all that the keywords do not change.
     """
     if fn is None:
         return functools.partial(tool, **options)
     hints = Hints(**{name: options.pop(name, None) for name in Hints.model_fields})
-    return Tool(fn=fn, hints=hints, **options)
+    kept = fn._options() if isinstance(fn, Tool) else options_of(fn)
+    options["hints"] = override(kept.get("hints", Hints()), hints)
+    return Tool(**kept | options)

@@ -13,6 +13,7 @@ from toolsched.core.errors import ConfigError
 from toolsched.core.hints import Decision, decide, is_repeatable, override
 from toolsched.core.text import label, utf8
 from toolsched.tools.claims import claimed_keys
+from toolsched.tools.existing import options_of
 from toolsched.tools.tool import AnyTool, Tool, checked_arguments
 
 _LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # suits all four providers
@@ -40,7 +41,7 @@ class Conduct:
         if self.tool and self.has_claims and arguments is not None:
             try:
                 return _claimed_access(self.tool, arguments)
-            except Exception:
+            except (Exception, SystemExit):
                 pass  # without claims a call waits for more, which is always safe
         return WRITES_ALL if self.exclusive else READS_ALL
 
@@ -90,7 +91,7 @@ class Toolbox:
 
 
 def as_tool(item: AnyTool | Callable[..., Any]) -> AnyTool:
-    return item if isinstance(item, Tool) else Tool(fn=item)
+    return item if isinstance(item, Tool) else Tool(**options_of(item))
 
 
 def aliases(
