@@ -1,11 +1,12 @@
 """Config files as desktop clients and editors save them."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.mcp_servers import one, unruly
+from tests.support.mcp_servers import HERE, one, unruly
 from toolsched import ConfigError, Scheduler
 from toolsched.tools.mcp.config import read_config
 
@@ -55,6 +56,13 @@ def test_a_server_may_have_any_name(name):
 def test_a_server_that_is_switched_off_is_not_started(switch):
     with Scheduler([], mcp={"s": unruly() | switch}) as scheduler:
         assert [tool.name for tool in scheduler.tools] == ["read_spill"]
+
+
+def test_the_arguments_may_stand_within_the_command(monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent))
+    entry = {"command": f"{Path(sys.executable).name} -S mcp_unruly.py", "cwd": HERE}
+    with Scheduler([], mcp={"s": entry}) as scheduler:
+        assert scheduler.tools[0].name == "s__count"
 
 
 def test_a_server_gets_its_arguments_folder_and_environment_and_no_other_secret(

@@ -19,7 +19,7 @@ TOOLS = ["count", "history", "about", "answer", "write", "die", "helper", "watch
 
 
 def serving(*quirks, **overrides):
-    return Scheduler([], mcp={"s": unruly(*quirks)}, mcp_overrides={"s": overrides})
+    return Scheduler([], mcp={"s": unruly(*quirks)}, mcp_overrides={"s": overrides}, scope=None)
 
 
 @pytest.mark.parametrize("quirk", ["none", "loops", "endless", "noisy", "malformed"])
@@ -66,6 +66,11 @@ def test_an_error_of_the_server_is_the_calls_error():
     with serving("refuses") as scheduler:
         result = one(scheduler, "s__count")
     assert result.error == "Error: the MCP server 's' failed the call: the disk is full"
+
+
+def test_a_malformed_answer_fails_its_call_at_once():
+    with serving() as scheduler:
+        assert "not valid JSON-RPC" in one(scheduler, "s__answer", result=None).error
 
 
 def test_a_death_mid_call_interrupts_it_replays_nothing_and_the_next_call_reconnects(tmp_path):

@@ -1,7 +1,8 @@
 """An MCP server on the official SDK, over HTTP on loopback. Its argument is its port.
 
 `/mcp` is streamable HTTP, `/sse` the older transport, and `/modern` refuses the handshake of the
-older protocol versions. Every request needs the bearer token "open".
+older protocol versions. `/curt` answers 400 for a session that it does not know, as the reference
+servers do. Every request needs the bearer token "open".
 """
 
 import os
@@ -52,11 +53,15 @@ async def app(scope, receive, send):
     elif path == "/modern" and headers.get(b"mcp-protocol-version", b"") < b"2026":
         error = {"code": -32601, "message": "Method not found"}
         answer = JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 400)
-    elif path in ("/mcp", "/modern"):
+    elif path in ("/mcp", "/modern", "/curt"):
         answer, scope = streamable, scope | {"path": "/mcp"}
     else:
         answer = sse
-    await answer(scope, receive, send)
+
+    async def send_curtly(event):
+        await send(event | {"status": 400} if event.get("status") == 404 else event)
+
+    await answer(scope, receive, send_curtly if path == "/curt" else send)
 
 
 if __name__ == "__main__":

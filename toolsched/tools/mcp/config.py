@@ -40,13 +40,13 @@ class ServerConfig(BaseModel):
 
     @model_validator(mode="after")
     def _has_an_address(self) -> Self:
-        if not (self.command or self.url):
+        if not (self.command.strip() or self.url):
             raise ValueError('it needs a "command" or a "url"')
         return self
 
     @property
     def transport(self) -> Literal["stdio", "http", "sse"]:
-        if self.command:
+        if self.command.strip():
             return "stdio"
         is_sse = self.type == "sse" if self.type else re.search(r"/sse/?(\?|$)", self.url)
         return "sse" if is_sse else "http"

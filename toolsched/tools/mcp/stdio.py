@@ -13,6 +13,7 @@ import signal
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import anyio
 from anyio.abc import ObjectSendStream
@@ -45,10 +46,10 @@ class Process(Link, asyncio.SubprocessProtocol):
     async def open(self) -> AsyncIterator[Streams]:
         config = self.config
         env = get_default_environment() | config.environment()
-        program = shutil.which(config.command, path=env.get("PATH")) or config.command
+        command = _command_line(config, env.get("PATH"))
         with self._inbox, self._received:
             self._child, _ = await asyncio.get_running_loop().subprocess_exec(
-                lambda: self, program, *config.args, env=env, cwd=config.cwd, start_new_session=True
+                lambda: self, *command, env=env, cwd=config.cwd, start_new_session=True
             )
             stdin = self._child.get_pipe_transport(_STDIN)
             assert isinstance(stdin, asyncio.WriteTransport)
@@ -89,7 +90,7 @@ class Process(Link, asyncio.SubprocessProtocol):
     def _receive(self, line: str) -> None:
         try:
             # Unlike pydantic, the json module takes half an emoji, which JavaScript may send.
-            message = types.jsonrpc_message_adapter.validate_python(json.loads(line), by_name=False)
+            message = _message(json.loads(line))
         except (ValueError, RecursionError):
             self._keep(utf8(f"{line}\n"))
             return
@@ -101,11 +102,8 @@ class Process(Link, asyncio.SubprocessProtocol):
         self._tail = (self._tail + output)[-_TAIL_BYTES:]
 
     def _hang_up(self) -> None:
-        def end() -> None:
-            self._inbox.close()
-            self.is_over.set()
-
-        asyncio.get_running_loop().call_later(_LAST_OUTPUT, end)
+        self.is_over.set()
+        asyncio.get_running_loop().call_later(_LAST_OUTPUT, self._inbox.close)
 
     async def _stop(self) -> None:
         """Its input has ended. Whatever is then left of its process group is ended too."""
@@ -130,6 +128,25 @@ class _Lines(ObjectSendStream[SessionMessage]):
 
     async def aclose(self) -> None:
         self._pipe.close()
+
+
+def _command_line(config: ServerConfig, path: str | None) -> list[str]:
+    """Some editors take the arguments within the command."""
+    for program, *words in ([config.command], config.command.split()):
+        if found := shutil.which(program, path=path):
+            return [found, *words, *config.args]
+    return [config.command, *config.args]
+
+
+def _message(data: Any) -> types.JSONRPCMessage:
+    """A malformed answer becomes an error, so that its request does not wait for ever."""
+    try:
+        return types.jsonrpc_message_adapter.validate_python(data, by_name=False)
+    except ValueError:
+        if not (isinstance(data, dict) and "jsonrpc" in data and "method" not in data):
+            raise
+    error = types.ErrorData(code=types.PARSE_ERROR, message="its answer is not valid JSON-RPC")
+    return types.JSONRPCError(jsonrpc="2.0", id=data.get("id"), error=error)
 
 
 async def _within_patience(event: asyncio.Event) -> None:
