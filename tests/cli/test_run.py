@@ -52,6 +52,7 @@ def test_plan_names_the_resource_that_a_call_waits_for_and_runs_nothing(project)
     no_server = {"TOOLSCHED_HOME": str(project / "home")}
     (line,) = [s for s in command("plan", saves, env=no_server).stdout.splitlines() if "(for" in s]
     assert line.startswith("three") and "one (for " in line and "/a.txt)" in line
+    assert "by its claims" in line
     items = json.loads(command("plan", saves, "--json", env=no_server).stdout)["items"]
     assert [item["waits_for"] for item in items] == [[], [], ["one"]]
     assert command("plan", saves, "--mermaid", env=no_server).stdout.count("-->") == 1

@@ -154,6 +154,13 @@ def test_every_spelling_of_a_path_is_one_resource(tmp_path, monkeypatch):
     assert waits(*calls) == {"a": [], "b": ["a"], "c": ["b"], "d": ["c"], "e": ["d"], "sibling": []}
 
 
+def test_a_path_through_a_symlink_waits_for_the_links_folder_and_for_its_target(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub" / "link").symlink_to(tmp_path / "out")
+    calls = on("edit", sub=tmp_path / "sub", out=tmp_path / "out", via=tmp_path / "sub/link/f")
+    assert waits(*calls) == {"sub": [], "out": [], "via": ["sub", "out"]}
+
+
 def test_calls_without_claims_touch_everything():
     unclaimed = [
         Call(id="r", name="r"),

@@ -27,6 +27,7 @@ from toolsched.run import Work
 from toolsched.scheduler import Scheduler, plan_of
 from toolsched.settings import load_settings
 from toolsched.tools.loading import load_tools
+from toolsched.tools.toolbox import CLAIMED
 
 File = Annotated[str, Parameter(allow_leading_hyphen=True)]
 Flag = Annotated[bool, Parameter(negative="", show_default=False)]
@@ -143,6 +144,8 @@ def plan(
         emit(to_json(planned.model_dump()))
     elif mermaid:
         numbers = {item.id: number for number, item in enumerate(planned.items)}
+        if len(numbers) < len(planned.items):
+            raise ConfigError("--mermaid cannot draw calls that share an id")
         nodes = {
             number: (f"{label(item.name)} {label(item.id)}", [numbers[i] for i in item.waits_for])
             for number, item in enumerate(planned.items)
@@ -211,8 +214,11 @@ def _print_plan(planned: Plan, known: set[str]) -> None:
             + (f" (for {label(item.resources[id_], 200)})" if id_ in item.resources else "")
             for id_ in item.waits_for
         ]
-        runs = "parallel" if item.can_run_parallel else "exclusive"
+        alone = "by its claims" if item.reason == CLAIMED.reason else "exclusive"
+        runs = "parallel" if item.can_run_parallel else alone
         reason = item.reason if item.name in known else f"{item.reason} (no such tool)"
         listing.add_row(label(item.id), label(item.name), runs, reason, ", ".join(waits))
     out.print(listing)
-    say("\nGroups: " + " then ".join(f"[{', '.join(map(label, g))}]" for g in planned.groups))
+    if all(item.reason != CLAIMED.reason for item in planned.items):  # groups ignore claims
+        groups = (f"[{', '.join(map(label, group))}]" for group in planned.groups)
+        say("\nGroups: " + " then ".join(groups))

@@ -40,13 +40,15 @@ def claimed_keys(claim: Claim, arguments: dict[str, Any], parameters: Collection
     else:
         found = claim(**{p.name: arguments[p.name] for p in wanted if p.name in arguments})
     is_many = isinstance(found, Iterable) and not isinstance(found, str | os.PathLike)
-    return [_key(resource) for resource in (found if is_many else [found])]
+    return [key for resource in (found if is_many else [found]) for key in _keys(resource)]
 
 
-def _key(resource: object) -> Key:
+def _keys(resource: object) -> list[Key]:
     if isinstance(resource, os.PathLike):
+        # A path through a symlink needs both the link, where it is written, and its target.
+        spellings = Path(resource).resolve(), Path(os.path.normpath(Path(resource).absolute()))
         # Folded, since many file systems ignore case: a false conflict only costs time.
-        return tuple(part.casefold() for part in Path(resource).resolve().parts)
+        return [tuple(map(str.casefold, path.parts)) for path in dict.fromkeys(spellings)]
     if resource is None:
         raise TypeError("a claim function returned None")
-    return (str(resource),)
+    return [(str(resource),)]

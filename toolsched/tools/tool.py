@@ -88,7 +88,9 @@ class Tool(Generic[P, R]):
         """On a method, bind `self` as Python would."""
         if instance is None:
             return self
-        return Tool(**self._options() | {"fn": MethodType(self.fn, instance)})
+        options = self._options()
+        options["fn"] = MethodType(self.fn, instance)
+        return Tool(**options)
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
@@ -157,7 +159,7 @@ class _Declaration(_Options, total=False):
 @overload
 def tool(fn: Callable[P, R], /, **options: Unpack[_Declaration]) -> Tool[P, R]: ...
 @overload
-def tool(fn: object, /, **options: Unpack[_Declaration]) -> AnyTool: ...
+def tool(fn: Any, /, **options: Unpack[_Declaration]) -> AnyTool: ...
 @overload
 def tool(**options: Unpack[_Declaration]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(fn: object = None, /, **options: Any) -> Any:

@@ -18,6 +18,7 @@ from toolsched.tools.tool import AnyTool, Tool, checked_arguments
 
 _LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # suits all four providers
 _UNDECLARED = Hints()
+CLAIMED = Decision(False, "writes what it claims")
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +75,7 @@ class Toolbox:
         writes, reads = (tool.writes, tool.reads) if tool else (None, None)
         has_claims = not (stops or hints.destructive) and bool(writes or reads)
         if has_claims and writes:
-            decision = Decision(False, "writes what it claims")
+            decision = CLAIMED
         elif not decision.parallel and False in (hints.read_only, hints.idempotent):
             has_claims = False  # it says that it writes, and not what
         read_only = decision.parallel and (listed if hints.read_only is None else hints.read_only)
