@@ -145,6 +145,7 @@ class Run:
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._is_closed = True  # now, so that no batch begins while the thread starts
         with self._signals:
             await despite_cancellation(spawn(self._close, error))
 

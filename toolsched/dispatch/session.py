@@ -126,7 +126,6 @@ class Session:
                 await asyncio.sleep(_POLL_SECONDS)
             batch.cancel()
 
-        await self._until_released()  # or this batch would find the last one in its way
         gate, ended = self._gate(), Future[None]()
         setup = Setup(
             self._host,
@@ -139,6 +138,7 @@ class Session:
         )
         self._batches.add(ended)
         try:
+            await self._until_released()  # or this batch would find the last one in its way
             async with self.flow_run.accepting_tasks():
                 batch = Batch(setup)
                 watcher = asyncio.create_task(watch())
