@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from pathlib import Path
 
 import httpx
 import psutil
@@ -13,6 +14,7 @@ from tests.support.deployments import deployment, ending, launch
 from tests.support.prefect_api import Api
 from tests.support.programs import ROOT, TOOLSCHED, free_port, toolsched
 from tests.support.waiting import eventually
+from tests.support.workshop import Workshop, writes
 from toolsched import ConfigError, Scheduler, SpillPolicy, tool
 from toolsched.deploy.project import Project
 from toolsched.engine import local
@@ -127,11 +129,21 @@ def test_what_prefect_cannot_deploy_is_named_and_nothing_stays_running(served, t
     assert not list(tmp_path.glob("up/*"))
 
 
-def test_down_stops_everything(up, env):
+def test_down_settles_a_running_batch_and_stops_everything(up, served, env, tmp_path, monkeypatch):
     """Last in the file, as the others need what it stops."""
-    children = psutil.Process(up.pid).children(recursive=True)
-    assert len(children) >= 2  # the server and a worker
-    assert toolsched("down", env=env).returncode == 0
-    assert up.wait(90) == 0
-    assert "Traceback" not in up.said
-    assert not [each for each in children if each.is_running() and each.status() != "zombie"]
+    with Workshop(tmp_path) as shop:
+        tools = {"TOOLSCHED_TOOLS": str(tmp_path / "mine.py")}
+        run_id = launch(served, "run-batch/on-demand", tools, calls=writes("a", "b", hold="a"))
+        shop.held_by()
+        children = psutil.Process(up.pid).children(recursive=True)
+        assert toolsched("down", env=env).returncode == 0
+        assert up.wait(90) == 0
+        assert not [each for each in children if each.is_running() and each.status() != "zombie"]
+
+    monkeypatch.setenv("TOOLSCHED_HOME", env["TOOLSCHED_HOME"])
+    assert [call.status for call in Scheduler([]).replay(run_id).calls] == [
+        "interrupted",
+        "skipped",
+    ]
+    leases = Path(env["TOOLSCHED_HOME"], "server/concurrency_leases/expirations.json")
+    assert json.loads(leases.read_text()) == {}

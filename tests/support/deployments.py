@@ -8,10 +8,11 @@ def deployment(api, name):
     return api.ask("GET", f"/deployments/name/{name}")
 
 
-def launch(api, name, **parameters):
+def launch(api, name, env=None, **parameters):
     """The id of a new run."""
     path = f"/deployments/{deployment(api, name)['id']}/create_flow_run"
-    return api.ask("POST", path, {"parameters": parameters})["id"]
+    body = {"parameters": parameters, "job_variables": {"env": env or {}}}
+    return api.ask("POST", path, body)["id"]
 
 
 def set_state(api, run_id, kind, name=None):

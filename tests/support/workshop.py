@@ -9,27 +9,25 @@ from tests.support.programs import TOOLSCHED
 from tests.support.waiting import eventually
 
 _TOOLS = '''
-import os, time
+import os
+import time
 from pathlib import Path
 
 from toolsched import tool
+
+HERE = Path(__file__).parent
 
 
 @tool
 def write(line: str, hold: bool = False) -> str:
     """Append a line. With `hold`, do not return until the file `go` exists."""
-    with open("lines", "a", encoding="utf-8") as file:
+    with open(HERE / "lines", "a", encoding="utf-8") as file:
         file.write(line + "\\n")
     if hold:
-        Path("pid").write_text(str(os.getpid()))
-        while not Path("go").exists():
+        (HERE / "pid").write_text(str(os.getpid()))
+        while not (HERE / "go").exists():
             time.sleep(0.02)
     return f"wrote {line}"
-
-
-@tool(read_only=True)
-def look() -> str:
-    return Path("lines").read_text("utf-8")
 '''
 
 

@@ -2,29 +2,33 @@
 
 import os
 import subprocess
+from concurrent.futures import wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+import psutil
 from pydantic import BaseModel
 
 from toolsched.core.errors import ServerError
 from toolsched.engine.processes import Mark
+from toolsched.threads import spawn
 
-_PATIENCE_SECONDS = 60  # a worker gives its flow runs 30
+_PATIENCE_SECONDS = 30
 
 
 class _Note(BaseModel):
-    """`up/<pid>.json`. The command comes first, as it stops the others itself if it is alive."""
+    """`up/<pid>.json`. The command stops its services itself, unless it has been killed."""
 
     v: int = 1
-    processes: list[Mark]
+    up: Mark
+    services: list[Mark] = []
 
 
 class Services:
     def __init__(self, home: Path) -> None:
         self._file = home / "up" / f"{os.getpid()}.json"
-        self._note = _Note(processes=[])
+        self._note = _Note(up=Mark.of(os.getpid()))
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, name: str, command: list[str], environment: dict[str, str]) -> None:
@@ -32,7 +36,8 @@ class Services:
         self._children[name] = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
         )
-        self._add(self._children[name].pid)
+        self._note.services.append(Mark.of(self._children[name].pid))
+        self._save()
 
     def check(self) -> None:
         for name, child in self._children.items():
@@ -40,16 +45,15 @@ class Services:
                 raise ServerError(f"{name} has ended, with exit code {code}")
 
     def __enter__(self) -> Self:
-        self._add(os.getpid())
+        self._save()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for child in self._note.processes[1:]:
-            child.stop(_PATIENCE_SECONDS)
+        for service in self._note.services:
+            _stop(service)
         self._file.unlink(missing_ok=True)
 
-    def _add(self, pid: int) -> None:
-        self._note.processes.append(Mark.of(pid))
+    def _save(self) -> None:
         try:
             self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._file.write_text(self._note.model_dump_json())
@@ -57,12 +61,21 @@ class Services:
             raise ServerError(f"cannot write {self._file}: {error.strerror}") from None
 
 
+def _stop(service: Mark) -> bool:
+    """Flow runs first: a worker that is told to stop kills them outright."""
+    with suppress(psutil.Error):
+        process = service.process()
+        runs = [Mark.of(child.pid) for child in process.children()] if process else []
+        wait([spawn(run.stop, _PATIENCE_SECONDS) for run in runs])
+    return service.stop(_PATIENCE_SECONDS)
+
+
 def stop_all(home: Path) -> bool:
     """Stop every `up` of a home and what it started, and say whether any of that was running."""
     stopped = []
     for file in home.glob("up/*.json"):
         with suppress(OSError, ValueError):
-            processes = _Note.model_validate_json(file.read_bytes()).processes
-            stopped += [each.stop(2 * _PATIENCE_SECONDS) for each in processes]
+            note = _Note.model_validate_json(file.read_bytes())
+            stopped += [note.up.stop(3 * _PATIENCE_SECONDS), *map(_stop, note.services)]
         file.unlink(missing_ok=True)
     return any(stopped)

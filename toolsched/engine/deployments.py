@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec
 
 from prefect import Flow
+from prefect._internal.control_listener import get_intent
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.client.schemas.objects import State
-from prefect.exceptions import ObjectNotFound
+from prefect.exceptions import ObjectNotFound, TerminationSignal
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 from prefect.utilities.templating import apply_values
@@ -38,6 +39,11 @@ def deployable(fn: Callable[P, Verdict]) -> Flow[P, Any]:
             message, failed = fn(*args, **kwargs)
         except ToolschedError as error:
             message, failed = str(error), True
+        except TerminationSignal as error:
+            if get_intent():  # a cancel, after which Prefect exits in the ordinary way
+                raise
+            # Prefect would die of the signal, with slots held and task states unsent.
+            raise SystemExit(128 + error.signal) from None
         return (Failed if failed else Completed)(message=label(message, 2000))
 
     return Flow(run, validate_parameters=False, persist_result=False)

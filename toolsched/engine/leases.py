@@ -2,6 +2,7 @@
 
 import atexit
 import contextvars
+import os
 import threading
 import time
 from contextlib import suppress
@@ -65,10 +66,15 @@ class Lease:
 
 class _Keeper:
     def __init__(self) -> None:
+        self._begin_empty()
+        atexit.register(self._release_all)
+        if hasattr(os, "register_at_fork"):  # a child must neither renew nor release its parent's
+            os.register_at_fork(after_in_child=self._begin_empty)
+
+    def _begin_empty(self) -> None:
         self._lock = threading.Lock()
         self._leases: set[Lease] = set()
         self._is_running = False
-        atexit.register(self._release_all)
 
     def add(self, lease: Lease) -> None:
         with self._lock:

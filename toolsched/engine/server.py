@@ -1,6 +1,7 @@
 """Finds the Prefect server, and makes requests that end within seconds when it is gone."""
 
 import logging
+import os
 import random
 import threading
 import time
@@ -146,6 +147,8 @@ def _pause(waited: float) -> float:
 _lock = threading.Lock()
 _servers: dict[str, Server] = {}
 _latest: Server | None = None
+if hasattr(os, "register_at_fork"):  # on a shared connection, one would get the other's answers
+    os.register_at_fork(after_in_child=_servers.clear)
 
 
 def configured_url() -> str | None:
