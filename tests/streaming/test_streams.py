@@ -194,6 +194,13 @@ async def test_what_is_no_stream_says_so(run, events, why):
         await run.respond_stream(events)
 
 
+async def test_a_chat_stream_that_finishes_in_error_runs_no_write(run, desk):
+    opening, write, _ = Chat("").events(call("write", "a"))
+    with pytest.raises(StreamError):
+        await run.respond_stream([*opening, *write, {"choices": [{"finish_reason": "error"}]}])
+    assert desk.log == []
+
+
 async def test_chat_calls_may_interleave_or_share_an_index(run):
     chat = Chat("")
     opening, a, b, end = chat.events(call("look", "a"), call("look", "b"))

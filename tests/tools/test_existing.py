@@ -31,6 +31,10 @@ def test_it_keeps_its_name_description_and_checks_and_takes_hints(theirs):
     assert [each.can_run_parallel for each in scheduler.schedule(batch).items[:2]] == [False, True]
 
 
+def test_a_langchain_tool_that_returns_directly_ends_the_turn():
+    assert tool(langchain_tool(return_direct=True)(double)).stop_after
+
+
 def test_one_that_needs_its_agent_is_refused():
     def with_deps(ctx: pydantic_ai.RunContext[str]): ...
 

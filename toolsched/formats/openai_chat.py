@@ -9,7 +9,7 @@ from toolsched.formats import common
 from toolsched.formats.common import Answers, Json, field, first, items
 from toolsched.tools.tool import AnyTool
 
-_CUT_SHORT = ("length", "content_filter")
+_CUT_SHORT = ("length", "content_filter", "error")
 
 
 def definition(name: str, tool: AnyTool) -> Json:
@@ -76,7 +76,7 @@ class Stream:
         choice = first(field(event, "chunk") or event, "choices")
         opened = [self._extend(delta) for delta in items(field(choice, "delta"), "tool_calls")]
         if reason := field(choice, "finish_reason"):
-            self.ended = True
+            self.ended = reason != "error"  # how some compatible servers report a failure
             return self._close(cut_short=reason in _CUT_SHORT)
         complete = []
         # The next call's start ends this one, unless the server interleaves their pieces.

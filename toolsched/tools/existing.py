@@ -38,7 +38,7 @@ def _langchain(tool: Any) -> dict[str, Any]:
     def run(**arguments: Any) -> Any:
         return invoke(arguments)
 
-    return {"fn": run, **convert_to_openai_function(tool)}
+    return {"fn": run, "stop_after": tool.return_direct, **convert_to_openai_function(tool)}
 
 
 def _needs_its_agent(name: str, integration: str) -> ConfigError:
