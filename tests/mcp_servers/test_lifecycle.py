@@ -62,6 +62,17 @@ def test_two_servers_with_one_tool_name_are_both_callable():
     assert values(counts) == ["1", "2", "1", "2"]
 
 
+def test_ten_reads_run_on_one_server_at_once(tmp_path):
+    flags = [tmp_path / str(number) for number in range(10)]
+    batch = calls(*(("s__watch", {"path": str(flag)}) for flag in flags))
+    with ThreadPoolExecutor() as pool, serving() as scheduler:
+        running = pool.submit(scheduler.execute, batch)
+        eventually(lambda: all(flag.exists() for flag in flags))
+        for flag in flags:
+            flag.unlink()
+        assert values(running.result()) == ["written"] * 10
+
+
 def test_an_error_of_the_server_is_the_calls_error():
     with serving("refuses") as scheduler:
         result = one(scheduler, "s__count")

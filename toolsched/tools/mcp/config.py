@@ -6,9 +6,17 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
 from toolsched.core.errors import ConfigError
 from toolsched.core.text import label, problems
@@ -22,6 +30,7 @@ _URL_KEYS = ("url", "serverUrl", "httpUrl")
 _STRING = r'("(?:\\.|[^"\\])*")'
 _EDITOR_SYNTAX = (rf"{_STRING}|//[^\r\n]*|/\*(?s:.*?)\*/", rf"{_STRING}|,(?=\s*[\]}}])")
 _VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>(?:input:)?[\w-]+)(?::-(?P<default>[^}]*))?\}")
+_Trimmed = Annotated[str, StringConstraints(strip_whitespace=True)]
 
 
 class ServerConfig(BaseModel):
@@ -29,24 +38,24 @@ class ServerConfig(BaseModel):
 
     model_config = ConfigDict(hide_input_in_errors=True)
 
-    command: str = ""
+    command: _Trimmed = ""
     args: list[str] = []
     env: dict[str, str] = {}
     env_file: str | None = Field(default=None, alias="envFile")
     cwd: str | None = None
-    url: str = Field(default="", validation_alias=AliasChoices(*_URL_KEYS))
+    url: _Trimmed = Field(default="", validation_alias=AliasChoices(*_URL_KEYS))
     headers: dict[str, str] = {}
     type: str | None = Field(default=None, validation_alias=AliasChoices("type", "transport"))
 
     @model_validator(mode="after")
     def _has_an_address(self) -> Self:
-        if not (self.command.strip() or self.url):
+        if not (self.command or self.url):
             raise ValueError('it needs a "command" or a "url"')
         return self
 
     @property
     def transport(self) -> Literal["stdio", "http", "sse"]:
-        if self.command.strip():
+        if self.command:
             return "stdio"
         is_sse = self.type == "sse" if self.type else re.search(r"/sse/?(\?|$)", self.url)
         return "sse" if is_sse else "http"

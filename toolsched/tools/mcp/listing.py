@@ -7,7 +7,7 @@ from mcp import Client, types
 from pydantic import ValidationError
 
 from toolsched.core.errors import ConfigError
-from toolsched.tools.arguments import schema_validator
+from toolsched.tools.arguments import Schema, schema_validator
 
 _MOST_IDLE_PAGES = 10
 
@@ -42,8 +42,8 @@ async def mend_listings(
 def _mended(tool: dict[str, Any]) -> dict[str, Any]:
     """What is malformed is left out: the server checks arguments, and no hint means exclusive."""
     tool = tool | {"inputSchema": _usable(tool.get("inputSchema"))}
-    if not isinstance(output := tool.get("outputSchema"), dict) or output.get("type") != "object":
-        tool.pop("outputSchema", None)
+    if isinstance(output := tool.pop("outputSchema", None), dict) and output == _usable(output):
+        tool["outputSchema"] = output
     try:
         types.Tool.model_validate(tool)
     except ValidationError as error:
@@ -52,11 +52,19 @@ def _mended(tool: dict[str, Any]) -> dict[str, Any]:
     return tool
 
 
-def _usable(given: Any) -> dict[str, Any]:
+def _usable(given: Any) -> Schema:
+    """A valid object schema. Of an invalid one, the names and descriptions are kept."""
     schema = (given if isinstance(given, dict) else {}) | {"type": "object"}
     try:
         schema_validator("", schema)
     except ConfigError:
-        names = schema["properties"] if isinstance(schema.get("properties"), dict) else ()
-        return {"type": "object", "properties": {name: {} for name in names}}
+        members = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+        return {"type": "object", "properties": {k: _described(v) for k, v in members.items()}}
     return schema
+
+
+def _described(schema: Any) -> Schema:
+    match schema:
+        case {"description": str(text)}:
+            return {"description": text}
+    return {}
