@@ -54,7 +54,7 @@ def _mended(tool: dict[str, Any]) -> dict[str, Any]:
 
 def _usable(given: Any) -> Schema:
     """A valid object schema. Of an invalid one, the names and descriptions are kept."""
-    schema = (given if isinstance(given, dict) else {}) | {"type": "object"}
+    schema: Schema = (given if isinstance(given, dict) else {}) | {"type": "object"}
     try:
         schema_validator("", schema)
     except ConfigError:
