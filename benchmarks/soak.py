@@ -4,6 +4,8 @@ A killed process is started again and resumes its batch. Nobody frees its slots:
 its lease ends, a minute later. The processes form several scopes, so the rest go on meanwhile.
 """
 
+import json
+import os
 import random
 import sys
 import tempfile
@@ -72,6 +74,8 @@ def _kill_at_random(teams, running, kills, dice):
             if alive and due[ledger] and len(ledger.events("begin")) >= due[ledger][0]:
                 del due[ledger][0]
                 victim = dice.choice(alive)
+                if len(due[ledger]) % 2 == 0:  # every other kill, the last included
+                    victim = _next_to_write(ledger, alive) or victim
                 running[victim].kill()
                 running[victim].wait()
                 ledger.note("killed", victim.name)
@@ -80,6 +84,19 @@ def _kill_at_random(teams, running, kills, dice):
     for player, process in running.items():
         if process.returncode:
             print(f"{player.name} failed:\n{player.said()}", file=sys.stderr)
+
+
+def _next_to_write(ledger, players):
+    """The player that has just begun a write. Few kills at a random time would cut one."""
+    deadline = time.monotonic() + 5
+    with (ledger.folder / "ledger").open() as lines:
+        lines.seek(0, os.SEEK_END)
+        while time.monotonic() < deadline:
+            if not (line := lines.readline()):
+                time.sleep(0.002)
+            elif (event := json.loads(line))["event"] == "begin" and event["exclusive"]:
+                return next((each for each in players if each.name == event["who"]), None)
+    return None
 
 
 if __name__ == "__main__":
