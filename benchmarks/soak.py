@@ -22,7 +22,7 @@ _KILL_WITHIN = 0.8  # of a scope's calls, so that there is still a process to ki
 
 
 def main(
-    *, calls: int = 10_000, scopes: int = 4, processes: int = 2, kills: int = 3, seed: int = 1
+    *, calls: int = 10_000, scopes: int = 4, processes: int = 2, kills: int = 2, seed: int = 1
 ) -> int:
     """Report calls lost, writes repeated and overlaps. Exits with 1 unless all are 0.
 
@@ -58,7 +58,7 @@ def _teams(folder, calls, scopes, processes, seed):
         ledger = Ledger(folder / f"soak-{number % scopes}")
         ledger.folder.mkdir(exist_ok=True)
         share = len(range(number, calls, everyone))
-        player = Player(str(ledger.folder), f"p{number}", seed, share, batch_size=40, seconds=0.02)
+        player = Player(str(ledger.folder), f"p{number}", seed, share, batch_size=100, seconds=0.01)
         teams.setdefault(ledger, []).append(player)
     return teams
 

@@ -73,7 +73,7 @@ def _pause(waited: float, took: float, *, is_next: bool) -> float:
     a writer that is next, and whoever has waited out a few tenures. After many, speed is moot.
     """
     is_eager = is_next or waited < _ANNOUNCE_AFTER or waited > 2.5 * TENURE
-    mean = 0.025 if is_eager and waited < 20 * TENURE else 0.12
+    mean = 0.025 if is_eager and waited < 10 * TENURE else 0.12
     return min(max(mean, took), 0.15) * random.uniform(0.7, 1.3)
 
 
