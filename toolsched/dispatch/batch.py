@@ -69,10 +69,6 @@ class Batch:
         self._apply(moves)
         self._feed()
 
-    def end_turn(self, job: Job) -> None:
-        self.stopped = True
-        self.stop(f"{job} {STOPPED}")
-
     def cancel(self) -> None:
         """Stop, and interrupt whatever is running."""
         if self.cancelled.done():
@@ -258,8 +254,9 @@ class Batch:
         if job.verdict:
             return job.verdict
 
-        is_program = isinstance(job.conduct.tool, Program)
-        program = partial(run_program, self._setup, job, self) if is_program else None
+        program = None
+        if isinstance(job.conduct.tool, Program):
+            program = partial(run_program, self._setup, job, Batch(self._setup))
         return await perform(self._setup, job, self.cancelled, program)
 
     # From a task to a result.
@@ -278,7 +275,8 @@ class Batch:
         if job.has_slot:
             self._setup.gate.leave(job.conduct.exclusive, straggler)
         if outcome.stops or (job.conduct.stops and outcome.status == "ok"):
-            self.end_turn(job)
+            self.stopped = True
+            self.stop(f"{job} {STOPPED}")
         self._apply(self._admission.settle(job, lingers=straggler is not None))
         self._feed()
 

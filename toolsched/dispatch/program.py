@@ -34,10 +34,9 @@ class _SubCalls:
         return not all(job.is_settled for job in self._jobs)
 
 
-async def run_program(setup: Setup, job: Job, outer: "Batch", /, **keywords: Any) -> Any:
+async def run_program(setup: Setup, job: Job, batch: "Batch", /, **keywords: Any) -> Any:
     """However the program ends, no sub-call starts afterwards, and the running ones settle."""
     assert job.conduct.tool
-    batch = type(outer)(setup)
     try:
         return await job.conduct.tool.fn(_SubCalls(setup, job, batch), **keywords)
     except asyncio.CancelledError:
