@@ -82,6 +82,7 @@ def test_the_description_lists_every_tool_as_a_typed_function(scheduler):
     assert "(text: str, times: int = 2, case: Literal['same', 'upper'] = 'same') -> str:" in stubs
     assert "times: How often." in stubs
     assert "-> TypedDict[{'x': int, 'seen': str | None}]:" in stubs
+    assert "-> TypedDict[{'text': str, 'next_offset': int | None, 'size': int}]:" in stubs
 
 
 @pytest.mark.parametrize(

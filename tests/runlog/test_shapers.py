@@ -9,6 +9,7 @@ import pytest
 from tests.support.batches import PATIENCE, calls, values
 from tests.support.stores import stored
 from toolsched import Record, Scheduler, SpillPolicy, required, tool
+from toolsched.runlog.shapers import shape
 
 SECRET = "hunter2"
 
@@ -89,6 +90,26 @@ def test_shapers_run_in_order_on_start_and_settle_and_spill_bounds_what_they_ret
     assert result.spill is None
     assert len(run.calls[0].content) <= 1000
     assert run.calls[0].full_content() == "*** " * 1000
+
+
+async def redacts_in_a_coroutine(record):
+    return redact(record)
+
+
+def redacts_in_place(record):
+    redact(record)
+
+
+def returns_a_dict(record):
+    return {"arguments": {"key": "***"}, "content": record.content.replace(SECRET, "***")}
+
+
+@pytest.mark.parametrize("shaper", [redacts_in_a_coroutine, redacts_in_place, returns_a_dict])
+def test_a_shaper_redacts_however_it_hands_over_its_changes(shaper):
+    ids = {"event": "settle", "run_id": "r", "call_id": "0", "parent_id": None, "tool": "leak"}
+    record = Record(**ids, arguments={"key": SECRET}, content=SECRET)
+    kept = shape(record, [shaper], pytest.fail)
+    assert kept == Record(**ids, arguments={"key": "***"}, content="***")
 
 
 @pytest.mark.parametrize("broken", [raises, forgets_to_return, returns_no_text])

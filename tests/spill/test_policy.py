@@ -29,10 +29,15 @@ def test_a_mistyped_url_does_not_become_a_local_folder(url):
         SpillPolicy(url=url)
 
 
+def test_a_chained_url_is_a_store():
+    assert SpillPolicy(url="simplecache::memory://out").url == "simplecache::memory://out"
+
+
 def test_every_spelling_of_a_folder_is_one_store(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     spellings = ["out", "./out/", "~/out", tmp_path / "out", f"file://{tmp_path}/out/"]
+    spellings.append(f"local://{tmp_path}/out")
     assert {SpillPolicy(url=each).url for each in spellings} == {f"file://{tmp_path}/out"}
 
 

@@ -12,6 +12,7 @@ from tests.support.batches import calls, happens, values
 from tests.support.stores import Valve, dead_s3, policy_for
 from tests.support.waiting import eventually
 from toolsched import Scheduler, SpillPolicy, tool
+from toolsched.spill.store import Store
 
 CAP = 1000
 
@@ -125,3 +126,11 @@ async def test_a_store_that_recovers_is_used_again_and_keeps_no_partial_file():
         (after,) = await run.execute(calls(("big", {"text": "x"})))
 
     assert (before.spill, after.spill.size) == (None, 5000)
+
+
+def test_a_file_is_claimed_once_even_where_the_exclusive_mode_overwrites():
+    valve = Valve()
+    valve.is_open.set()
+    store = Store(valve.policy)
+    assert [store.claim("once", data) for data in (b"1", b"2")] == [True, False]
+    assert store.read("once", 0, 1) == b"1"

@@ -1,7 +1,8 @@
 """Shapers: functions that decide what the durable copy of a call keeps."""
 
+import asyncio
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,7 +17,7 @@ class Record(BaseModel):
     A call that runs is shaped twice: at its start, with no content yet, and when it settles.
     """
 
-    model_config = ConfigDict(validate_assignment=True)
+    model_config = ConfigDict(validate_assignment=True, extra="forbid")
 
     event: Literal["start", "settle"]
     run_id: str
@@ -27,14 +28,15 @@ class Record(BaseModel):
     content: str
 
 
-Shaper = Callable[[Record], Record]
+_Answer = Record | Mapping[str, Any] | None
+Shaper = Callable[[Record], _Answer | Coroutine[Any, Any, _Answer]]
 
 
 @dataclass(frozen=True)
 class _Required:
     shaper: Shaper
 
-    def __call__(self, record: Record) -> Record:
+    def __call__(self, record: Record) -> Any:
         return self.shaper(record)
 
 
@@ -46,11 +48,9 @@ def required(shaper: Shaper) -> Shaper:
 def shape(record: Record, shapers: Sequence[Shaper], warn: Callable[[str], None]) -> Record:
     for number, shaper in enumerate(shapers, 1):
         try:
-            # Each works on a copy, so one that fails halfway leaves no trace.
-            arguments = copy.deepcopy(record.arguments)
-            shaped: object = shaper(record.model_copy(update={"arguments": arguments}))
-            if isinstance(shaped, Record):
-                record = Record(**vars(shaped))  # `model_copy` validates nothing
+            shaped = _answer(shaper, record)
+            if isinstance(shaped, Record | Mapping) and shaped:
+                record = Record(**dict(record) | dict(shaped))  # `model_copy` validates nothing
                 continue
             fault = f"returned {type(shaped).__name__} instead of a Record"
         except BaseException as error:
@@ -61,3 +61,12 @@ def shape(record: Record, shapers: Sequence[Shaper], warn: Callable[[str], None]
             return record.model_copy(update={"arguments": {}, "content": WITHHELD})
         warn(f"Shaper {number} {fault}, and was passed over.")
     return record
+
+
+def _answer(shaper: Shaper, record: Record) -> object:
+    """The shaper works on a copy, so one that fails halfway leaves no trace."""
+    draft = record.model_copy(update={"arguments": copy.deepcopy(record.arguments)})
+    answer: object = shaper(draft)
+    if isinstance(answer, Coroutine):
+        answer = asyncio.run(answer)
+    return draft if answer is None and draft != record else answer

@@ -37,7 +37,7 @@ def split(locator: str) -> tuple[str, str] | None:
 
 def as_root(location: str) -> str:
     """A store's URL, from a URL or a local path."""
-    path = location.removeprefix("file://")
+    path = re.sub("^(file|local)://", "", location)
     if "://" in path:
         return location if location.endswith("://") else location.rstrip("/")
     return "file://" + Path(path).expanduser().absolute().as_posix()

@@ -40,7 +40,7 @@ class SpillPolicy(BaseModel):
         url = os.fspath(url) if isinstance(url, os.PathLike) else url
         if not url or not isinstance(url, str):
             return url
-        if re.match(r"\w{2,}:(?!//)", url):  # it would quietly become a local folder
+        if re.match(r"\w{2,}:(?!//|:)", url):  # it would quietly become a local folder
             raise ValueError("a URL has two slashes after its protocol, as in s3://bucket/prefix")
         return locators.as_root(url)
 

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, WithJsonSchema
 
 from toolsched.core.errors import ToolError
 from toolsched.spill import locators
@@ -14,6 +14,14 @@ from toolsched.tools.tool import AnyTool, tool
 
 _FOOTER_ROOM = 100
 _LONGEST_CHARACTER = 4
+_VALUE = {  # tells a code-mode program what it gets
+    "type": "object",
+    "properties": {
+        "text": {"type": "string"},
+        "next_offset": {"type": ["integer", "null"]},
+        "size": {"type": "integer"},
+    },
+}
 
 
 def read_spill_tool(store: Store) -> AnyTool:
@@ -27,7 +35,7 @@ def read_spill_tool(store: Store) -> AnyTool:
         offset: Annotated[int, Field(ge=0)] = 0,
         limit: Annotated[int, Field(gt=0)] | None = None,
         pattern: str | None = None,
-    ) -> Rendered:
+    ) -> Annotated[Rendered, WithJsonSchema(_VALUE)]:
         """Read or search a result that was too large to show whole.
 
         Args:

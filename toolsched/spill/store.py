@@ -82,6 +82,9 @@ class Store:
         """Create a small file unless it exists, and say whether this call created it."""
 
         def create(fs: Any, path: str) -> bool:
+            # Many back ends take the exclusive mode, and overwrite all the same.
+            if not self.is_local and fs.exists(path):
+                return False
             try:
                 with self._create(fs, path, "xb") as file:
                     file.write(data)
