@@ -94,6 +94,14 @@ def test_any_batch_fits_max_batch_bytes_and_what_is_cut_has_a_locator(wholes, mo
     assert all(new.spill or new == old for new, old in zip(fitted, results, strict=True))
 
 
+def test_an_output_that_a_tight_budget_cuts_does_not_pass_for_an_empty_one():
+    wholes = ["x" * 100] * 20
+    results = [Result(id=str(i), name="t", status="ok", output=t) for i, t in enumerate(wholes)]
+    assert all(
+        each.output for each in budget.fit(results, wholes, spiller_for(max_batch_bytes=500))
+    )
+
+
 def test_a_limit_below_one_character_still_moves_on():
     pages = every_page(spilled("😀é😀"), limit=1)
     assert [page.value["text"] for page in pages] == ["😀", "é", "😀"]

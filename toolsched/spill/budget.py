@@ -37,8 +37,9 @@ def _fair_share(sizes: list[int], budget: int) -> int:
 def _as_one_spill(results: Sequence[Result], budget: int, spiller: Spiller) -> list[Result]:
     """There is no room for a notice each, so the first result previews all of them."""
     joined = "\n\n".join(f"## {each.id} ({each.status})\n{each.output}" for each in results)
-    room = budget - len(_SEE_FIRST) * (len(results) - 1)
-    note, room = (_SEE_FIRST, room) if room >= smallest_cap(spiller.store.root) else ("", budget)
+    for note in (_SEE_FIRST, "...", ""):  # an empty one reads as a call that gave no output
+        if (room := budget - len(note) * (len(results) - 1)) >= smallest_cap(spiller.store.root):
+            break
     whole = spiller.bound(joined, room, "batch", "result")
     if not whole.saved:
         return list(results)
