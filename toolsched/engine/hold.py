@@ -176,8 +176,11 @@ class Hold:
             try:
                 await self._step()
             except Exception as error:
-                self._refuse(str(error) if isinstance(error, ServerError) else repr(error))
-                await self._changes(None)
+                reason = str(error) if isinstance(error, ServerError) else repr(error)
+                self._refuse(reason)
+                # And those that follow at once, or each would wait out a silent server.
+                while await self._changes(TENURE) and self._queue:
+                    self._refuse(reason)
 
     async def _step(self) -> None:
         is_active = self._queue or self._busy > len(self._stragglers)

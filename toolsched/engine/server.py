@@ -1,6 +1,7 @@
 """Finds the Prefect server, and makes requests that end within seconds when it is gone."""
 
 import logging
+import math
 import os
 import random
 import threading
@@ -31,7 +32,8 @@ logger = logging.getLogger("toolsched")
 
 _HELLO_SECONDS = 4
 _REQUEST_SECONDS = 15
-_DOWN_SECONDS = 2  # how long a server may refuse connections before requests stop waiting
+_DOWN_SECONDS = 2  # how long a server may answer nothing before requests stop waiting
+_RESPITE_SECONDS = 0.5  # requests that follow a failed one this closely fail without a try
 _BUSY_SECONDS = 30
 _NOT_FOUND = 404
 _BUSY = (429, 502, 503, 504)
@@ -44,7 +46,8 @@ class Server:
         self.api_url = api_url
         self.address = _public(api_url)
         self._is_local = is_local
-        self._down_since: float | None = None
+        self._answered_at = -math.inf
+        self._gave_up: tuple[float, str] | None = None  # when and why, since the last answer
         self._profile = get_settings_context().profile
         self._task_settings = get_current_settings()
         if self._task_settings.api.url != api_url:
@@ -67,7 +70,7 @@ class Server:
 
     @property
     def is_down(self) -> bool:
-        return self._down_since is not None
+        return self._gave_up is not None
 
     @property
     def environment(self) -> dict[str, str]:
@@ -95,44 +98,51 @@ class Server:
         Raises `ServerError`, except for the statuses in `expect` and Prefect's own exceptions.
         """
         started = time.monotonic()
+        if (gave_up := self._gave_up) and started - gave_up[0] < _RESPITE_SECONDS:
+            raise ServerError(gave_up[1])
         while True:
             try:
-                with SettingsContext(profile=self._profile, settings=self._request_settings):
-                    answer = request(self.client)
+                return self._try(request)
             except httpx.HTTPStatusError as error:
-                self._down_since, status = None, error.response.status_code
-                if status in expect:
+                if (status := error.response.status_code) in expect:
                     raise
                 if status not in _BUSY or time.monotonic() - started > _BUSY_SECONDS:
                     why = f"{status} {label(error.response.text, 200)}"
                     raise ServerError(f"the Prefect server at {self.address} said {why}") from None
             except httpx.TransportError as error:
-                is_silent = isinstance(error, httpx.TimeoutException)
-                self._down_since = self._down_since or (started if is_silent else time.monotonic())
-                if time.monotonic() - self._down_since > _DOWN_SECONDS:
-                    raise self._unreachable(error) from None
-            else:
-                self._down_since = None
-                return answer
+                now = time.monotonic()
+                if self._gave_up or now - max(started, self._answered_at) > _DOWN_SECONDS:
+                    self._gave_up = now, self._unreachable(error)
+                if self._gave_up or now - started > _BUSY_SECONDS:
+                    raise ServerError(self._unreachable(error)) from None
             time.sleep(_pause(time.monotonic() - started))
 
     def check(self) -> None:
         """Raise `ServerError` unless an API answers at the address, and soon."""
         try:
-            with SettingsContext(profile=self._profile, settings=self._request_settings):
-                answer = self.client.request("GET", "/health", timeout=_HELLO_SECONDS)
+            answer = self._try(lambda c: c.request("GET", "/health", timeout=_HELLO_SECONDS))
         except httpx.HTTPStatusError as error:
             answer = error.response  # but for a 404, the first real request says what is wrong
         except httpx.TransportError as error:
-            raise self._unreachable(error) from None
+            raise ServerError(self._unreachable(error)) from None
         is_page = answer.is_success and "html" in answer.headers.get("content-type", "")
         if is_page or (answer.status_code == _NOT_FOUND and "/api" not in self.api_url):
             raise ServerError(f"{self.address} is not a Prefect API, whose address ends in /api")
 
-    def _unreachable(self, error: Exception) -> ServerError:
-        return ServerError(
-            f"the Prefect server at {self.address} is unreachable ({describe(error)})"
-        )
+    def _try(self, request: Callable[[SyncPrefectClient], T]) -> T:
+        is_answered = True  # a refusal is an answer too
+        try:
+            with SettingsContext(profile=self._profile, settings=self._request_settings):
+                return request(self.client)
+        except httpx.TransportError:
+            is_answered = False
+            raise
+        finally:
+            if is_answered:
+                self._answered_at, self._gave_up = time.monotonic(), None
+
+    def _unreachable(self, error: Exception) -> str:
+        return f"the Prefect server at {self.address} is unreachable ({describe(error)})"
 
 
 def _public(url: str) -> str:
@@ -164,9 +174,10 @@ def connect(settings: Settings) -> Server:
     url = configured_url()
     api_url = url or local.ensure(settings).api_url
     with _lock:
-        if not (server := _servers.get(api_url)):
+        server = _servers.get(api_url)
+        if not server or server.is_down:
             try:
-                server = Server(api_url, is_local=not url)
+                server = server or Server(api_url, is_local=not url)
                 server.check()
             except (ServerError, httpx.InvalidURL) as error:
                 advice = "Check PREFECT_API_URL, or unset it to use a local server"
