@@ -82,6 +82,8 @@ class Scheduler:
         wait_timeout: float | None = None,
         grace_period: float | None = None,
     ) -> None:
+        if callable(shapers) or not all(map(callable, shapers := list(shapers))):
+            raise ConfigError("shapers takes a list of functions")
         given = _given(
             max_concurrency=max_concurrency,
             read_only_tools=read_only_tools,
@@ -105,7 +107,7 @@ class Scheduler:
                 _with_built_ins(own + served, settings, store), settings.read_only_tools, missing
             )
             self._resources = resources.pop_all()
-        self._host = Host(settings, toolbox, store, list(shapers), before_call, on_result)
+        self._host = Host(settings, toolbox, store, shapers, before_call, on_result)
 
     @property
     def tools(self) -> list[AnyTool]:

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from tests.support.batches import PATIENCE, calls, statuses, values
+from tests.support.waiting import eventually
 from toolsched import Call, tool
 
 
@@ -112,10 +113,12 @@ def test_when_a_program_ends_the_running_sub_call_settles_and_the_queued_never_s
 def test_when_a_program_is_cut_short_every_sub_call_is_logged_and_none_starts(
     coding, program, ending
 ):
-    cancel, release, started = threading.Event(), threading.Event(), []
+    cancel, release, started, claimed = threading.Event(), threading.Event(), [], []
 
+    @tool(writes=lambda: claimed.append(1) or "file")  # a claim is read when its call is queued
     def write():
         started.append(1)
+        eventually(lambda: len(claimed) == 20)
         if ending == "cancel":
             cancel.set()
         release.wait(PATIENCE)

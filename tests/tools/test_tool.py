@@ -69,6 +69,14 @@ def test_arguments_arrive_as_the_types_that_the_signature_names():
     assert values(run(draw, given)) == [(Point(x=1), Colour.RED, Path("a.png"), 2)]
 
 
+def test_null_leaves_out_an_optional_argument_that_takes_no_null():
+    def page(path: str, offset: int = 0, limit: int | None = 10):
+        return offset, limit
+
+    good, bad = run(page, {"path": "a", "offset": None, "limit": None}, {"path": None})
+    assert good.value == (0, None) and "path: Input should be a valid string" in bad.output
+
+
 def test_bad_arguments_are_named_and_the_tool_is_not_called():
     called = []
 
@@ -182,6 +190,12 @@ def test_a_bad_schema_a_positional_parameter_and_a_repeated_name_are_refused():
         tool(lambda x, /: x)
     with pytest.raises(ConfigError, match="two tools are named '<lambda>'"):
         Scheduler([lambda: 1, lambda: 2])
+
+
+@pytest.mark.parametrize("shapers", [print, ["redact"]])
+def test_shapers_that_are_no_list_of_functions_are_refused(shapers):
+    with pytest.raises(ConfigError, match="list of functions"):
+        Scheduler([], shapers=shapers)
 
 
 def test_an_exit_in_a_tools_own_task_claim_or_validator_is_that_calls_affair():

@@ -49,6 +49,17 @@ def decode_nested(value: Any, schema: Any, root: Schema) -> Any:
     return value
 
 
+def without_nulls(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    """Models write null for an optional argument that they mean to leave out."""
+
+    def is_left_out(name: str) -> bool:
+        options = alternatives(schema.get("properties", {}).get(name), schema)
+        takes_null = any({"null", "any"} & set(_types(option)) for option in options)
+        return not takes_null and name not in schema.get("required", ())
+
+    return {k: v for k, v in arguments.items() if v is not None or not is_left_out(k)}
+
+
 def _member(options: list[Schema], key: str) -> Schema:
     found = (o.get("properties", {}).get(key, o.get("additionalProperties")) for o in options)
     return {"anyOf": [schema for schema in found if schema not in (None, False)]}

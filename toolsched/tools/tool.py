@@ -10,7 +10,13 @@ from typing_extensions import TypeVar
 from toolsched.core.calls import Hints
 from toolsched.core.errors import ConfigError
 from toolsched.core.hints import override
-from toolsched.tools.arguments import Schema, Validator, decode_nested, schema_validator
+from toolsched.tools.arguments import (
+    Schema,
+    Validator,
+    decode_nested,
+    schema_validator,
+    without_nulls,
+)
 from toolsched.tools.claims import Claim
 from toolsched.tools.existing import options_of
 from toolsched.tools.signature import Signature, context_parameters, name_of
@@ -126,7 +132,8 @@ AnyTool = Tool[..., Any]
 
 def checked_arguments(tool: AnyTool, arguments: dict[str, Any]) -> dict[str, Any]:
     """The keywords for a tool's function. Raises `BadArguments`."""
-    return tool._validate(decode_nested(arguments, tool.parameters, tool.parameters))
+    schema = tool.parameters
+    return tool._validate(decode_nested(without_nulls(arguments, schema), schema, schema))
 
 
 def context_arguments(tool: AnyTool, context: Any) -> dict[str, Any]:
