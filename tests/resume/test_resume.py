@@ -8,10 +8,12 @@ from datetime import date
 import pytest
 
 from tests.support.batches import PATIENCE, calls, statuses, values
-from tests.support.programs import toolsched
 from tests.support.s3 import moto_server
 from tests.support.workshop import Workshop, writes
 from toolsched import Call, Hints, Media, PlanError, Scheduler, SpillPolicy, tool
+from toolsched.engine.limits import Limits
+from toolsched.engine.server import connect
+from toolsched.settings import load_settings
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +140,7 @@ def test_after_kill_9_mid_write_no_write_runs_twice(store, request, tmp_path, ap
         doomed.kill()
         doomed.wait()
         assert api.held(scope) == (0, 1)
-        assert toolsched("limits", "--free").returncode == 0  # or wait for the lease to end
+        Limits(connect(load_settings()), scope).free("exclusive")  # or wait for the lease to end
         assert shop.run(batch, "--batch-id", scope) == ["ok", "interrupted", "ok"]
         assert shop.lines == ["a", "b", "c"]
     assert api.held(scope) == (0, 0)

@@ -11,7 +11,7 @@ _SIZES = (1, 5, 2, 3)
 def check_four_processes(api, scope, folder, env):
     ledger = Ledger(folder / scope)
     ledger.folder.mkdir()
-    players = [Player(str(ledger.folder), f"p{n}", 1, 24, 6, 0.03, one_run=True) for n in range(4)]
+    players = [Player(str(ledger.folder), f"p{n}", 1, 18, 6, 0.03, one_run=True) for n in range(4)]
     name = f"tag:toolsched.{scope}.parallel"
     api.ask("POST", "/v2/concurrency_limits/", {"name": name, "limit": max(_SIZES)})
     with playing(players, env) as running:
