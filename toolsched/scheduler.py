@@ -107,7 +107,7 @@ class Scheduler:
                 _with_built_ins(own + served, settings, store), settings.read_only_tools, missing
             )
             self._resources = resources.pop_all()
-        self._host = Host(settings, toolbox, store, shapers, before_call, on_result)
+        self._host = Host(settings, toolbox, store, list(shapers), before_call, on_result)
 
     @property
     def tools(self) -> list[AnyTool]:
