@@ -57,6 +57,8 @@ def test_a_schedule_fires_and_its_run_shows_tasks_and_a_spill_link(served):
     example = deployment(served, "run-batch/source-index")
     path = f"/deployments/{example['id']}/schedules/{example['schedules'][0]['id']}"
     served.ask("PATCH", path, {"schedule": {"interval": 10}})  # instead of every hour
+    # The scheduler looks at a deployment that has changed within seconds, and else once a minute.
+    served.ask("PATCH", f"/deployments/{example['id']}", {"description": "Sooner."})
     taken = {
         "deployments": {"id": {"any_": [example["id"]]}},
         "flow_runs": {"state": {"type": {"not_any_": ["SCHEDULED"]}}},
