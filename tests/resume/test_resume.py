@@ -233,3 +233,13 @@ def test_a_recalled_call_shows_as_resumed(tools, local, api):
     with scheduler.open() as run:
         scheduler.execute(calls("write"), batch_id="job")
     assert api.task_runs(run.id, 1)["write 0"]["state_name"] == "Resumed"
+
+
+def test_bytes_come_back_as_bytes(tmp_path):
+    def fetch():
+        return b"\xff\x00"
+
+    scheduler = Scheduler([fetch], spill=SpillPolicy(url=tmp_path))
+    for _ in range(2):
+        (result,) = scheduler.execute([Call(id="a", name="fetch")], batch_id="bytes")
+        assert result.value == b"\xff\x00"

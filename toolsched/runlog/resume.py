@@ -33,7 +33,7 @@ class _Header(BaseModel):
 
 
 class _Settled(BaseModel):
-    """`value` is left out where it is the text."""
+    """`value` is left out where it is the text, or the bytes that `media` holds."""
 
     v: int = 1
     status: Status
@@ -146,7 +146,7 @@ class Journal:
 def _encode(outcome: Outcome) -> bytes:
     record = {"v": 1, "status": outcome.status, "kind": outcome.kind, "text": outcome.text}
     record |= {"media": jsonable(outcome.media), "stops": outcome.stops}
-    if outcome.value is not outcome.text:
+    if outcome.value is not outcome.text and not isinstance(outcome.value, bytes | bytearray):
         with suppress(Exception):  # a value that has no JSON form comes back as its text
             return utf8(to_json(record | {"value": outcome.value}))
     return utf8(to_json(record))
@@ -154,7 +154,8 @@ def _encode(outcome: Outcome) -> bytes:
 
 def _decode(record: _Settled) -> Outcome:
     media = tuple(Media.model_validate_json(to_json(each)) for each in record.media)
-    value = record.value if "value" in record.model_fields_set else record.text
+    implied = media[0].data if media else record.text
+    value = record.value if "value" in record.model_fields_set else implied
     return Outcome(record.status, record.text, value, media, record.kind, record.stops)
 
 
