@@ -40,6 +40,29 @@ def test_four_processes_on_sqlite_never_overlap_a_write(api, scope, tmp_path):
     check_four_processes(api, scope, tmp_path, {})
 
 
+async def test_the_server_is_not_asked_about_a_writer_of_this_process(limits, monkeypatch):
+    started, asked, lease = threading.Event(), [], Limits.lease
+
+    def counted(self, kind, slots):
+        asked.append(kind)
+        return lease(self, kind, slots)
+
+    async def hold():
+        started.set()
+        await until(lambda: asked.count("waiting") == 2)
+        return [kind for kind in asked if kind != "waiting"]
+
+    scheduler = Scheduler([hold, write, look])
+    for kind in ("parallel", "exclusive", "waiting"):
+        limits.read(kind)  # which makes it
+    monkeypatch.setattr(Limits, "lease", counted)
+    first = asyncio.create_task(scheduler.aexecute(calls("hold")))
+    await happens(started)
+    others = await asyncio.gather(*(scheduler.aexecute(calls(name)) for name in ("write", "look")))
+    assert values(await first) == [["exclusive"]]
+    assert [values(each) for each in others] == [["written"], ["seen"]]
+
+
 def test_the_audit_finds_each_kind_of_fault(tmp_path):
     ledger, player = Ledger(tmp_path), Player(str(tmp_path), "p", 1, 1, 1, 0)
     ledger.note("asked", "p")

@@ -21,6 +21,7 @@ from toolsched.spill.store import Store
 from toolsched.spill.viewer import viewer
 
 _LOOPBACK = ("127.0.0.1", "localhost")
+_OUR_WRITES = ("-with-lease", "/flows/", "/flow_runs/", "/set_state", "/artifacts/", "/logs/")
 
 
 class Doorman:
@@ -45,15 +46,15 @@ class Doorman:
         return await self._app(scope, receive, send)
 
 
-class OneLeaseAtATime:
-    """Of two requests that take or return slots at once, SQLite would fail one with a 503."""
+class OneWriteAtATime:
+    """Of two requests that write at once, SQLite would fail one with a 503."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._turn = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not scope.get("path", "").endswith(("/increment-with-lease", "/decrement-with-lease")):
+        if not scope.get("path", "").endswith(_OUR_WRITES):
             return await self._app(scope, receive, send)
         # Read first, so that a client that stalls holds up no other.
         early = [await receive()]
@@ -125,7 +126,7 @@ def _app(launch: local.Launch, port: int) -> ASGIApp:
     app.router.lifespan_context = lifespan
     spills = viewer(lambda: [*local.local_stores(launch.home), own_store])
     app.router.routes.insert(0, Mount("/spills", spills))
-    return OneLeaseAtATime(app)
+    return OneWriteAtATime(app)
 
 
 async def _serve(launch: local.Launch) -> None:

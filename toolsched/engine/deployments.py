@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec
 
 from prefect import Flow
-from prefect._internal.control_listener import get_intent
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.client.schemas.objects import State
 from prefect.exceptions import ObjectNotFound, TerminationSignal
@@ -16,6 +15,7 @@ from prefect.utilities.templating import apply_values
 
 from toolsched.core.errors import ToolschedError
 from toolsched.core.text import label
+from toolsched.engine import internals
 from toolsched.engine.server import Server
 
 P = ParamSpec("P")
@@ -40,7 +40,7 @@ def deployable(fn: Callable[P, Verdict]) -> Flow[P, Any]:
         except ToolschedError as error:
             message, failed = str(error), True
         except TerminationSignal as error:
-            if get_intent():  # a cancel, after which Prefect exits in the ordinary way
+            if internals.worker_has_cancelled():  # then Prefect exits in the ordinary way
                 raise
             # Prefect would die of the signal, with slots held and task states unsent.
             raise SystemExit(128 + error.signal) from None

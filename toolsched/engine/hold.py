@@ -20,7 +20,7 @@ from typing import Protocol
 from toolsched.core.errors import ServerError
 from toolsched.engine.limits import Limits
 from toolsched.engine.server import Server
-from toolsched.engine.slots import Slots
+from toolsched.engine.slots import Neighbours, Slots
 from toolsched.settings import Settings
 from toolsched.threads import in_thread, notify, spawn, when_all
 
@@ -55,7 +55,7 @@ class Straggler:
 class _Scope:
     """What the batches of one process know in common."""
 
-    limits: Limits
+    neighbours: Neighbours
     stragglers: set[Straggler] = field(default_factory=set)
     turn_began: float = -math.inf
     turn_ended: float = -math.inf
@@ -63,7 +63,7 @@ class _Scope:
 
 @cache
 def _scope(server: Server, name: str) -> _Scope:
-    return _Scope(Limits(server, name))
+    return _Scope(Neighbours(Limits(server, name)))
 
 
 def _pause(waited: float, took: float, *, is_next: bool) -> float:
@@ -82,7 +82,7 @@ class Hold:
         self, server: Server, scope: str, settings: Settings, warn: Callable[[str], None]
     ) -> None:
         self._scope = _scope(server, scope)
-        self._slots = Slots(self._scope.limits)
+        self._slots = Slots(self._scope.neighbours)
         self._settings = settings
         self._warn = warn
         self._queue: deque[tuple[bool, asyncio.Future[None]]] = deque()
@@ -225,7 +225,7 @@ class Hold:
 
     def _report(self, cause: str, waited: float) -> None:
         """Log a wait that has become long, and end one that has become too long."""
-        scope, now = self._scope.limits.scope, time.monotonic()
+        scope, now = self._scope.neighbours.limits.scope, time.monotonic()
         for straggler in list(self._scope.stragglers) if waited else ():
             if now - straggler.since >= self._settings.grace_period:
                 self._refuse(straggler.complaint, exclusive_only=not straggler.exclusive)

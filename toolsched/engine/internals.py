@@ -1,4 +1,4 @@
-"""All that rests on what Prefect does not document. tests/engine/test_contract.py pins it."""
+"""What rests on Prefect's undocumented client. tests/engine/test_contract.py pins it."""
 
 import logging
 import queue
@@ -13,6 +13,7 @@ from uuid import UUID
 
 import httpx
 from prefect import Flow, Task
+from prefect._internal.control_listener import get_intent
 from prefect.client.orchestration import PrefectClient, SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun, State, TaskRun
 from prefect.context import AsyncClientContext, FlowRunContext, TaskRunContext
@@ -123,6 +124,11 @@ def count_another_attempt() -> None:
     """The task run's last event carries its run count to the UI."""
     if context := TaskRunContext.get():
         context.task_run.run_count += 1
+
+
+def worker_has_cancelled() -> bool:
+    """Whether the signal that ends a deployed flow stands for a cancel, or is a plain SIGTERM."""
+    return bool(get_intent())
 
 
 def flow_context(flow: Flow[..., Any], run: FlowRun, client: SyncPrefectClient) -> FlowRunContext:

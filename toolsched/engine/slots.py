@@ -17,11 +17,21 @@ from toolsched.engine.limits import Kind, Limits
 _WRITER = "another batch holds the exclusive slot"
 
 
+class Neighbours:
+    """The batches of one process and scope. They need not ask the server about each other."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.asking = threading.Lock()  # for the exclusive slot, which only one could get
+        self.writer: Lease | None = None
+
+
 class Slots:
     """What one batch holds. Steps run on threads, in turn; the properties may be read anywhere."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, neighbours: Neighbours) -> None:
+        self._neighbours = neighbours
+        self._limits = neighbours.limits
         self._lock = threading.RLock()
         self._parallel: list[Lease] = []
         self._exclusive: Lease | None = None
@@ -69,7 +79,7 @@ class Slots:
             # Writers need one request to get in and readers two, so a starving reader queues as a
             # writer would.
             is_turnstile = is_starving and not self._leased and self._lease_exclusive()
-            if self._was_refused and not is_turnstile and self._writer_is_in():
+            if not is_turnstile and self._expects_refusal():
                 return _WRITER
             with ExitStack() as undo:
                 if lease := self._lease_parallel(wanted - self._leased):
@@ -124,6 +134,13 @@ class Slots:
     def _lease(self, kind: Kind, slots: int) -> Lease | None:
         return self._limits.lease(kind, slots) if slots > 0 and not self._is_closed else None
 
+    def _expects_refusal(self) -> bool:
+        """While waiting, look first: a refusal costs the server two writes."""
+        writer = self._neighbours.writer
+        if writer and writer is not self._exclusive and writer.is_valid:
+            return True
+        return self._was_refused and self._writer_is_in()
+
     def _writer_is_in(self) -> bool:
         self._was_refused = self._limits.read("exclusive").held > bool(self._exclusive)
         return self._was_refused
@@ -132,10 +149,10 @@ class Slots:
         if self._exclusive and self._exclusive.is_valid:
             return True
         self._drop_exclusive()
-        # While waiting, look first: a refusal costs the server two writes.
-        if self._was_refused and self._writer_is_in():
-            return False
-        self._exclusive = self._lease("exclusive", 1)
+        with self._neighbours.asking:
+            if self._expects_refusal():
+                return False
+            self._exclusive = self._neighbours.writer = self._lease("exclusive", 1)
         self._was_refused = not self._exclusive
         # An operator may have raised the limit, but a writer still has to be alone.
         if self._exclusive and self._limits.sizes["exclusive"] > 1 and self._writer_is_in():
