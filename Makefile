@@ -22,7 +22,10 @@ bench: .venv/installed
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
+# uv resolves in seconds what takes pip minutes, but only pip reads a mirror from pip.conf.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode --editable ".[dev]" || \
+		$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
