@@ -1,6 +1,7 @@
 """The local server's process: Prefect's API and UI, and the spill viewer, on one loopback port."""
 
 import asyncio
+import gc
 import os
 import socket
 import sys
@@ -146,6 +147,7 @@ async def _watch(server: uvicorn.Server, doorman: Doorman, launch: local.Launch,
     """Announce the server once it answers, and end it when it is idle or its owner is gone."""
     while not server.started:
         await asyncio.sleep(0.05)
+    gc.freeze()  # or each full collection would stall requests while it walks all of Prefect
     state = local.LocalServer(**dict(Mark.of(os.getpid())), port=port, store=launch.spill.url)
     draft = local.folder(launch.home) / "state.new"
     draft.write_text(state.model_dump_json())
