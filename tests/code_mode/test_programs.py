@@ -6,11 +6,11 @@ import enum
 import json
 from typing import Literal
 
-import psutil
 import pytest
 from pydantic import BaseModel
 
 from tests.support.batches import calls, values
+from tests.support.processes import living_children
 from tests.support.programs import ROOT, toolsched
 from tests.support.waiting import eventually
 from toolsched import CodeLimits, Media, Scheduler, Tool, tool
@@ -156,7 +156,13 @@ def test_the_sandbox_stops_a_runaway_program_and_the_next_one_runs(scheduler, tm
 def test_a_program_that_times_out_leaves_no_worker(coding, program):
     scheduler = coding(limits={"timeout": 0.5, "compute_seconds": 600})
     assert "timed out" in scheduler.execute(program("while True: pass"))[0].error
-    eventually(lambda: all(child.name() != "monty" for child in psutil.Process().children()))
+    eventually(lambda: not living_children("monty"))
+
+
+def test_a_program_has_one_worker_while_it_runs(coding, program):
+    workers = tool(lambda: living_children("monty"), name="workers", read_only=True)
+    (result,) = coding(workers).execute(program("len(await workers())"))
+    assert result.value == 1
 
 
 def test_the_example_runs_from_the_command_line():

@@ -12,6 +12,7 @@ import pytest
 from tests.support.background import in_background
 from tests.support.deployments import deployment, ending, launch
 from tests.support.prefect_api import Api
+from tests.support.processes import is_alive
 from tests.support.programs import ROOT, TOOLSCHED, free_port, toolsched
 from tests.support.waiting import eventually
 from tests.support.workshop import Workshop, writes
@@ -100,7 +101,7 @@ def test_beside_a_configured_server_it_runs_only_a_viewer(served, tmp_path):
         up.send_signal(signal.SIGINT)
         assert up.wait(90) == 0
         assert served.api_url in up.said
-    assert not any(child.is_running() for child in children)
+    assert not any(is_alive(child.pid) for child in children)
     assert not local.last_known(home)
     assert served.ask("GET", "/health")
 
@@ -140,7 +141,7 @@ def test_down_settles_a_running_batch_and_stops_everything(up, served, env, tmp_
         children = psutil.Process(up.pid).children(recursive=True)
         assert toolsched("down", env=env).returncode == 0
         assert up.wait(90) == 0
-        assert not [each for each in children if each.is_running() and each.status() != "zombie"]
+        assert not any(is_alive(child.pid) for child in children)
 
     monkeypatch.setenv("TOOLSCHED_HOME", env["TOOLSCHED_HOME"])
     assert [call.status for call in Scheduler([]).replay(run_id).calls] == [

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from tests.support.batches import calls, statuses, values
-from tests.support.mcp_servers import is_alive, one, overlapping, unruly
+from tests.support.mcp_servers import one, overlapping, unruly
+from tests.support.processes import is_alive
 from tests.support.waiting import eventually
 from toolsched import Scheduler
 

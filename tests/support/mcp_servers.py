@@ -3,8 +3,6 @@
 import sys
 from pathlib import Path
 
-import psutil
-
 from tests.support.batches import calls
 from tests.support.programs import require
 
@@ -35,10 +33,3 @@ def overlapping(scheduler):
     names = [tool.name for tool in scheduler.tools if "__" in tool.name]
     items = scheduler.schedule(calls(*names)).items
     return {item.name.partition("__")[2]: item.can_run_parallel for item in items}
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
