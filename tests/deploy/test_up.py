@@ -101,7 +101,7 @@ def test_beside_a_configured_server_it_runs_only_a_viewer(served, tmp_path):
         up.send_signal(signal.SIGINT)
         assert up.wait(90) == 0
         assert served.api_url in up.said
-    assert not any(is_alive(child.pid) for child in children)
+    assert not any(child.is_running() for child in children)
     assert not local.last_known(home)
     assert served.ask("GET", "/health")
 
