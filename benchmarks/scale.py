@@ -9,7 +9,7 @@ from statistics import median
 import psutil
 
 from toolsched import Call, Scheduler, tool
-from toolsched.threads import spawn
+from toolsched.threads import start_thread
 
 SIZES = (1_000, 10_000)
 SHAPES = {
@@ -59,7 +59,7 @@ def _run(shape, size):
     scheduler.execute(calls[:2])
     before = peak = me.memory_info().rss
     start = time.perf_counter()
-    running = spawn(lambda: (scheduler.execute(calls), time.perf_counter()))
+    running = start_thread(lambda: (scheduler.execute(calls), time.perf_counter()))
     while not running.done():
         peak = max(peak, me.memory_info().rss)
         time.sleep(0.05)

@@ -18,9 +18,9 @@ import psutil
 from benchmarks.bench_server import fresh_server
 from tests.support.s3 import metered, moto_server
 from toolsched import Call, Scheduler, SpillPolicy, tool
-from toolsched.core.text import size_text
 from toolsched.localserver import control
 from toolsched.settings import load_settings
+from toolsched.values.text import size_text
 
 _FLUSH_SECONDS = 8  # the server records task runs and events in batches
 

@@ -15,16 +15,16 @@ from toolsched import formats
 from toolsched.core.calls import Call, Reply, Request, Result
 from toolsched.core.errors import PlanError, ToolschedError
 from toolsched.core.graph import Graph, as_calls, link, link_strictly
-from toolsched.core.heading import Heading
 from toolsched.formats.message import Message
-from toolsched.runtime.host import ENDED, Default, Host, Options
+from toolsched.runlog.labels import RunLabels
+from toolsched.runtime.config import ENDED, Config, Default, Options
 from toolsched.runtime.stream import Events
-from toolsched.threads import Unstoppable, block_on, notify, on_sigterm, to_the_end
+from toolsched.threads import ShieldedTask, block_on, call_soon, on_sigterm, run_shielded
 
 if TYPE_CHECKING:
+    from toolsched.runtime.open_run import OpenRun
     from toolsched.runtime.protocols import Backend, Recorder
     from toolsched.runtime.queue import Queue
-    from toolsched.runtime.session import Session
 
 Calls = Iterable[Call | Mapping[str, Any]]
 
@@ -57,13 +57,13 @@ class Run:
     Within the block, the scheduler's own `execute` and `respond` use this run too.
     """
 
-    def __init__(self, host: Host, scope: str | None, context: Any, heading: Heading) -> None:
-        self._host = host
+    def __init__(self, config: Config, scope: str | None, context: Any, labels: RunLabels) -> None:
+        self._config = config
         self._scope = scope
         self._context = context
-        self._heading = heading
+        self._labels = labels
         self._inherited: Recorder | None = None
-        self._opened: Session | None = None
+        self._opened: OpenRun | None = None
         self._opener: int | None = None  # the id of its process
         self._is_closed = False
         self._closing: asyncio.Task[None] | None = None
@@ -72,12 +72,12 @@ class Run:
     @property
     def id(self) -> str:
         """Names the run's log and spills. It is, or starts with, the id of any flow run."""
-        return self._session.recorder.run_id
+        return self._open_run.recorder.run_id
 
     @property
     def url(self) -> str | None:
         """The flow run's page in the Prefect UI. In process there is none."""
-        return self._session.recorder.url
+        return self._open_run.recorder.url
 
     async def execute(
         self,
@@ -104,8 +104,8 @@ class Run:
         scope: str | Default | None = Default.SETTING,
     ) -> Reply:
         """Answer a provider message; see `Scheduler.respond`."""
-        read = formats.read(message, self._host.toolbox)
-        work = Work.of_message(read, follows_references(self._host, references))
+        read = formats.read(message, self._config.toolbox)
+        work = Work.of_message(read, follows_references(self._config, references))
         options = Options(context, cancel, batch_id, checked(scope))
         return read.reply(*await perform(self, work, options))
 
@@ -127,9 +127,9 @@ class Run:
             StreamError: The stream broke. Its `reply` answers the calls that had arrived.
         """
         options = self._complete(Options(context, cancel, batch_id, checked(scope)))
-        follows = follows_references(self._host, references)
-        async with session_of(self) as session:
-            return await session.run_stream(events, options, references=follows)
+        follows = follows_references(self._config, references)
+        async with open_run_of(self) as open_run:
+            return await open_run.run_stream(events, options, references=follows)
 
     def submit(self, call: Call | Mapping[str, Any], *, context: Any = None) -> Awaitable[Result]:
         """Place one call in the run's queue, now, and return its result to await.
@@ -149,7 +149,7 @@ class Run:
         context = self._complete(Options(context, None)).context
         if self._is_inherited:
             return asyncio.create_task(self._submit_from_child(Request(valid), context))
-        return self._session.submit(Request(valid), context)
+        return self._open_run.submit(Request(valid), context)
 
     def __enter__(self) -> Self:
         block_on(self._open())
@@ -161,9 +161,9 @@ class Run:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._signals:
-            if asyncio._get_running_loop() and not self._is_inherited and self._session.is_busy:
+            if asyncio._get_running_loop() and not self._is_inherited and self._open_run.is_busy:
                 # What is still going may need this very loop in order to end.
-                self._is_closed, self._closing = True, Unstoppable(self._close(error))
+                self._is_closed, self._closing = True, ShieldedTask(self._close(error))
             else:
                 block_on(self._close(error))
 
@@ -171,7 +171,7 @@ class Run:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
         assert task
         with ExitStack() as signals:
-            signals.enter_context(on_sigterm(lambda: notify(loop, task.cancel)))
+            signals.enter_context(on_sigterm(lambda: call_soon(loop, task.cancel)))
             await self._open()
             self._signals = signals.pop_all()
         make_current(self)
@@ -184,7 +184,7 @@ class Run:
             await self._close(error)
 
     @property
-    def _session(self) -> "Session":
+    def _open_run(self) -> "OpenRun":
         if not self._opened:
             raise ToolschedError("the run is not open; use `async with scheduler.open() as run`")
         return self._opened
@@ -199,19 +199,19 @@ class Run:
 
         if self._opened:
             raise ToolschedError("a run opens once; call scheduler.open() for another")
-        backend = await backends.connect(self._host.settings)
+        backend = await backends.connect(self._config.settings)
         try:
-            await to_the_end(self._begin(backend))
+            await run_shielded(self._begin(backend))
         except asyncio.CancelledError as error:
             await self._close(error)
             raise
 
     async def _begin(self, backend: "Backend") -> None:
-        from toolsched.runtime.session import Session
+        from toolsched.runtime.open_run import OpenRun
 
-        recorder = await backend.record(self._heading, self._inherited)
+        recorder = await backend.record(self._labels, self._inherited)
         self._opened, self._opener = (
-            Session(self._host, self._scope, backend, recorder, self._heading),
+            OpenRun(self._config, self._scope, backend, recorder, self._labels),
             os.getpid(),
         )
 
@@ -220,13 +220,13 @@ class Run:
         if not self._opened or self._is_inherited:
             return
         if isinstance(error, Exception):
-            await to_the_end(self._opened.close("Failed", f"{type(error).__name__} after "))
+            await run_shielded(self._opened.close("Failed", f"{type(error).__name__} after "))
         else:
-            await to_the_end(self._opened.close("Cancelled" if error else "Completed"))
+            await run_shielded(self._opened.close("Cancelled" if error else "Completed"))
 
     async def _submit_from_child(self, request: Request, context: Any) -> Result:
-        async with session_of(self) as session:
-            return await session.submit(request, context)
+        async with open_run_of(self) as open_run:
+            return await open_run.submit(request, context)
 
     def _complete(self, options: Options) -> Options:
         if self._is_closed:
@@ -235,27 +235,27 @@ class Run:
 
 
 @asynccontextmanager
-async def session_of(run: Run) -> AsyncIterator["Session"]:
+async def open_run_of(run: Run) -> AsyncIterator["OpenRun"]:
     """A forked child may end without notice, so there each batch has a session of its own."""
     if not run._is_inherited:
-        yield run._session
+        yield run._open_run
         return
-    own = Run(run._host, run._scope, run._context, run._heading)
-    own._inherited = run._session.recorder
+    own = Run(run._config, run._scope, run._context, run._labels)
+    own._inherited = run._open_run.recorder
     async with own:
-        yield own._session
+        yield own._open_run
 
 
 async def perform(run: Run, work: Work, options: Options) -> tuple[list[Result], bool]:
     options = run._complete(options)
-    async with session_of(run) as session:
-        return await session.run(work.requests, work.graph, options, references=work.references)
+    async with open_run_of(run) as open_run:
+        return await open_run.run(work.requests, work.graph, options, references=work.references)
 
 
 @asynccontextmanager
 async def queue_of(run: Run, context: Any) -> AsyncIterator["Queue"]:
     options = run._complete(Options(context, None))
-    async with session_of(run) as session, session.queue(options) as queue:
+    async with open_run_of(run) as open_run, open_run.queue(options) as queue:
         yield queue
 
 
@@ -269,11 +269,13 @@ def make_current(run: Run) -> None:
     _open_runs.set((*(each for each in _open_runs.get() if not each._is_closed), run))
 
 
-def current_run(host: Host) -> Run | None:
+def current_run(config: Config) -> Run | None:
     """The scheduler's innermost run that is open in this context."""
-    runs = (run for run in reversed(_open_runs.get()) if run._host is host and not run._is_closed)
+    runs = (
+        run for run in reversed(_open_runs.get()) if run._config is config and not run._is_closed
+    )
     return next(runs, None)
 
 
-def follows_references(host: Host, asked: bool | None) -> bool:
-    return host.settings.references if asked is None else asked
+def follows_references(config: Config, asked: bool | None) -> bool:
+    return config.settings.references if asked is None else asked

@@ -15,25 +15,33 @@ from toolsched.core.approvals import Answer, Approval
 from toolsched.core.calls import Reply, Result
 from toolsched.core.claims import Access
 from toolsched.core.errors import ConfigError
-from toolsched.core.heading import Heading, name_for
 from toolsched.core.hints import Decision
 from toolsched.core.plan import Plan, make_plan
-from toolsched.core.text import label
 from toolsched.formats.offer import offer
-from toolsched.mcp.client.config import McpSource, read_config
-from toolsched.mcp.client.entry import ServerConfig
+from toolsched.mcp.config import McpSource, read_config
+from toolsched.mcp.entry import ServerConfig
 from toolsched.run import Calls, Run, Work, checked, current_run, follows_references, perform
+from toolsched.runlog.labels import RunLabels, name_for
 from toolsched.runlog.replay import LoggedRun, find_run
 from toolsched.runlog.shapers import Shaper
-from toolsched.runtime.host import BeforeCall, Default, Host, OnProgress, OnResult, OnStart, Options
+from toolsched.runtime.config import (
+    BeforeCall,
+    Config,
+    Default,
+    OnProgress,
+    OnResult,
+    OnStart,
+    Options,
+)
 from toolsched.spill.policy import SpillPolicy, check_cap
 from toolsched.spill.reader import read_spill_tool
 from toolsched.spill.store import Store
-from toolsched.threads import block_on, park_idle_threads
+from toolsched.threads import block_on, stop_idle_threads
 from toolsched.tools.code.program import CodeLimits, Program
 from toolsched.tools.loading import load_tools
 from toolsched.tools.tool import AnyTool
 from toolsched.tools.toolbox import Toolbox, as_tool
+from toolsched.values.text import label
 
 if TYPE_CHECKING:
     from toolsched.runtime.desk import Desk
@@ -134,18 +142,18 @@ class Scheduler:
                 _with_built_ins(own + served, settings, store), settings.read_only_tools, missing
             )
             self._resources = resources.pop_all()
-        self._host = Host(
+        self._config = Config(
             settings, toolbox, store, list(shapers), before_call, on_result, on_start, on_progress
         )
 
     @property
     def tools(self) -> list[AnyTool]:
         """Every tool, in the order of `definitions`."""
-        return list(self._host.toolbox.by_name.values())
+        return list(self._config.toolbox.by_name.values())
 
     def definitions(self, provider: formats.Provider) -> list[dict[str, Any]]:
         """The tools as a provider wants them described, under names that it accepts."""
-        return offer(self._host.toolbox.by_alias, formats.by_name(provider))
+        return offer(self._config.toolbox.by_alias, formats.by_name(provider))
 
     def schedule(self, calls: Calls) -> Plan:
         """What would overlap, and why. Runs nothing, and needs no server.
@@ -231,8 +239,8 @@ class Scheduler:
         scope: str | Default | None = Default.SETTING,
     ) -> Reply:
         """`respond`, with async tools on the caller's event loop."""
-        read = formats.read(message, self._host.toolbox)
-        work = Work.of_message(read, follows_references(self._host, references))
+        read = formats.read(message, self._config.toolbox)
+        work = Work.of_message(read, follows_references(self._config, references))
         options = Options(context, cancel, batch_id, checked(scope))
         return read.reply(*await self._perform(work, options))
 
@@ -246,10 +254,10 @@ class Scheduler:
         metadata: Mapping[str, Any] | None = None,
     ) -> Run:
         """One flow run for a whole conversation. The UI and the log show the last three."""
-        heading = Heading.of(name, tags, metadata)
+        labels = RunLabels.of(name, tags, metadata)
         scope = checked(scope)
-        own = self._host.settings.scope
-        return Run(self._host, own if scope is Default.SETTING else scope, context, heading)
+        own = self._config.settings.scope
+        return Run(self._config, own if scope is Default.SETTING else scope, context, labels)
 
     def approvals(self) -> list[Approval]:
         """The calls that wait for a person, oldest first, whatever their scope or process."""
@@ -269,12 +277,12 @@ class Scheduler:
 
     def replay(self, run_id: str | None = None) -> LoggedRun:
         """A run from its log, by the start of its id or the log's path; by default, the latest."""
-        return find_run(run_id, self._host.settings.home, self._host.settings.spill)
+        return find_run(run_id, self._config.settings.home, self._config.settings.spill)
 
     def close(self) -> None:
         """Stop the MCP servers, and the background threads that no other scheduler is using."""
         self._resources.close()
-        park_idle_threads()
+        stop_idle_threads()
 
     def __enter__(self) -> Self:
         return self
@@ -285,14 +293,14 @@ class Scheduler:
     def _desk(self) -> "Desk":
         from toolsched import backends
 
-        return backends.desk(self._host.settings, self._host.store)
+        return backends.desk(self._config.settings, self._config.store)
 
     async def _perform(self, work: Work, options: Options) -> tuple[list[Result], bool]:
         if not work.requests:
             return [], False
-        if run := current_run(self._host):
+        if run := current_run(self._config):
             return await perform(run, work, options)
-        tools = (self._host.toolbox.conduct(each.call, each.tool).tool for each in work.requests)
+        tools = (self._config.toolbox.traits(each.call, each.tool).tool for each in work.requests)
         name = name_for(tool.name if tool else None for tool in tools)
         async with self.open(scope=options.scope, name=name) as run:
             return await perform(run, work, options)
@@ -300,35 +308,35 @@ class Scheduler:
 
 def run_of(scheduler: Scheduler) -> AbstractAsyncContextManager[Run]:
     """The run that is open in this context, or else a new one."""
-    run = current_run(scheduler._host)
+    run = current_run(scheduler._config)
     return nullcontext(run) if run else scheduler.open()
 
 
 def set_tools(scheduler: Scheduler, tools: list[AnyTool], missing: Mapping[str, str]) -> None:
     """Change the tools for the calls to come, in open runs too. On `ConfigError`, none changes."""
-    host = scheduler._host
-    tools = _with_built_ins(tools, host.settings, host.store)
-    host.toolbox = Toolbox(tools, host.settings.read_only_tools, missing)
+    config = scheduler._config
+    tools = _with_built_ins(tools, config.settings, config.store)
+    config.toolbox = Toolbox(tools, config.settings.read_only_tools, missing)
 
 
 def work_of(scheduler: Scheduler, message: Any) -> Work:
     """The batch that `respond` would run."""
-    host = scheduler._host
-    return Work.of_message(formats.read(message, host.toolbox), follows_references(host, None))
+    config = scheduler._config
+    return Work.of_message(formats.read(message, config.toolbox), follows_references(config, None))
 
 
 def plan_of(scheduler: Scheduler, work: Work) -> Plan:
-    host, calls = scheduler._host, [request.call for request in work.requests]
+    config, calls = scheduler._config, [request.call for request in work.requests]
 
     def classify(position: int) -> tuple[Decision, Access]:
         call = calls[position]
         if work.graph.sources[position]:
-            conduct = host.toolbox.conduct(call)
-            return conduct.decision, conduct.access(None)
-        conduct = host.toolbox.foreseen(call, references=work.references)
-        return conduct.decision, conduct.access(call.arguments)
+            traits = config.toolbox.traits(call)
+            return traits.decision, traits.access(None)
+        traits = config.toolbox.foreseen(call, references=work.references)
+        return traits.decision, traits.access(call.arguments)
 
-    return make_plan(calls, work.graph, classify, host.settings.max_concurrency)
+    return make_plan(calls, work.graph, classify, config.settings.max_concurrency)
 
 
 def _load_settings(
@@ -369,8 +377,8 @@ def _connect(
     """The tools of the MCP servers, and why any server has none."""
     if not configs:
         return [], {}
-    from toolsched.mcp.client.overrides import check_servers
-    from toolsched.mcp.client.servers import McpServers
+    from toolsched.mcp.overrides import check_servers
+    from toolsched.mcp.servers import McpServers
 
     check_servers(settings.mcp_overrides, configs)
     servers = McpServers(configs, settings.mcp_overrides)

@@ -28,10 +28,10 @@ from pydantic_settings import (
 )
 
 from toolsched.core.errors import ConfigError
-from toolsched.core.text import problems, unseen_space
-from toolsched.mcp.client.overrides import ServerOverride
+from toolsched.mcp.overrides import ServerOverride
 from toolsched.spill.policy import OrNone, SpillPolicy
 from toolsched.tools.code.program import CodeLimits
+from toolsched.values.text import problems, unseen_space
 
 FILE = Path("toolsched.toml")
 DEFAULT_CONCURRENCY = 10

@@ -14,7 +14,7 @@ from tests.support.stores import dead_s3, policy_for
 from toolsched import ApprovalError, Ask, Call, ConfigError, Scheduler, StreamError, paths, tool
 from toolsched.runlog.ledger import Ledger
 from toolsched.runtime import desk
-from toolsched.runtime.patience import Patience
+from toolsched.runtime.wait_budget import WaitBudget
 
 
 async def test_a_call_waits_without_a_slot_and_holds_back_only_its_followers(till, backend):
@@ -75,7 +75,7 @@ def test_without_a_batch_id_an_unanswered_call_is_skipped_and_its_question_withd
 
 
 def test_patience_runs_out_only_while_a_call_waits_and_no_faster_for_two():
-    patience = Patience(10, clock=iter([0, 2, 3, 4, 100, 200, 300, 300]).__next__)
+    patience = WaitBudget(10, clock=iter([0, 2, 3, 4, 100, 200, 300, 300]).__next__)
     with patience.spending() as first, patience.spending() as beside_it:
         pass
     with patience.spending() as much_later:
@@ -87,7 +87,7 @@ def test_patience_runs_out_only_while_a_call_waits_and_no_faster_for_two():
 async def test_a_batch_and_its_programs_share_one_wait_and_a_submitted_call_has_its_own(
     till, inprocess, monkeypatch
 ):
-    waits, spending = [], Patience.spending
+    waits, spending = [], WaitBudget.spending
 
     @contextmanager
     def noted(self):
@@ -95,7 +95,7 @@ async def test_a_batch_and_its_programs_share_one_wait_and_a_submitted_call_has_
             waits.append(left)
             yield left
 
-    monkeypatch.setattr(Patience, "spending", noted)
+    monkeypatch.setattr(WaitBudget, "spending", noted)
     async with till.scheduler(approval_wait=0.05, code_mode=True).open() as run:
         await run.execute(calls("refund", "refund", ("run_code", {"code": "await refund()"})))
         await run.execute(calls("refund"))

@@ -100,7 +100,7 @@ def in_serial_order(steps):
 
 
 def access_of(step):
-    return TOOLBOX.conduct(step.call).access(step.call.arguments)
+    return TOOLBOX.traits(step.call).access(step.call.arguments)
 
 
 def look(step, world):
@@ -160,7 +160,7 @@ class Process:
     def submit(self, batch, step):
         batch.unsubmitted.remove(step)
         after = [batch.steps[int(id_)] for id_ in step.call.depends_on]
-        has_claims = TOOLBOX.conduct(step.call).has_claims
+        has_claims = TOOLBOX.traits(step.call).has_claims
         self.carry_out(batch.admission.submit(step, None if has_claims else access_of(step), after))
 
     def place(self, batch, step):

@@ -11,8 +11,8 @@ from tests.support.batches import calls, values
 from toolsched import Scheduler, tool
 from toolsched.core.claims import Access
 from toolsched.core.edges import Edges
-from toolsched.core.references import BadArguments, Source, resolve
 from toolsched.tools.claims import claimed_keys, paths
+from toolsched.values.references import BadArguments, Source, resolve
 
 
 def writing(*names):

@@ -9,11 +9,11 @@ from jsonschema import Draft202012Validator
 
 from tests.support.refusals import PROVIDERS, assert_is_taken, offered_schemas
 from toolsched import Scheduler, Tool
-from toolsched.core.references import BadArguments
 from toolsched.formats.limits import STRICTEST
 from toolsched.formats.schemas import Unfit, fit
 from toolsched.integrations.guest import portable_definitions
 from toolsched.tools.tool import checked_arguments
+from toolsched.values.references import BadArguments
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from mcp import MCPError
 
-from toolsched.mcp.gateway.attribution import OpenCalls
+from toolsched.gateway.attribution import OpenCalls
 
 
 async def opened(calls, client, read_only=True):

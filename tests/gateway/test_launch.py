@@ -14,7 +14,7 @@ from tests.support.processes import is_alive
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
 from toolsched import ConfigError, Run
-from toolsched.mcp.gateway import launch
+from toolsched.gateway import launch
 from toolsched.settings import FILE, load_settings
 
 PROJECT = """

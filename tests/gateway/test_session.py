@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from toolsched import RunCancelled, Scheduler, ServerError
-from toolsched.mcp.gateway.session import Session
+from toolsched.gateway.session import ClientRun
 
 
 async def test_calls_that_wait_for_a_run_share_one_attempt_and_a_later_one_makes_another():
@@ -20,7 +20,7 @@ async def test_calls_that_wait_for_a_run_share_one_attempt_and_a_later_one_makes
         raise ServerError("it is unreachable")
         yield
 
-    session = Session(SimpleNamespace(open=open_run), set(), idle_seconds=60)
+    session = ClientRun(SimpleNamespace(open=open_run), set(), idle_seconds=60)
     for count in (1, 2):
         burst = [session.submit(session.new_call("read", {}), None) for _ in range(5)]
         errors = await asyncio.gather(*burst, return_exceptions=True)
@@ -46,7 +46,7 @@ async def test_an_operator_stops_a_client_until_it_has_been_idle(api, caplog):
         path = f"/flow_runs/{link.rpartition('/')[2]}/set_state"
         await asyncio.to_thread(api.ask, "POST", path, {"state": {"type": "CANCELLING"}})
 
-    session = Session(Scheduler([write]), runs, idle_seconds=0.01)
+    session = ClientRun(Scheduler([write]), runs, idle_seconds=0.01)
     operator = asyncio.create_task(cancel())
     assert (await submit("a")).status == "interrupted"
     with pytest.raises(RunCancelled, match="has stopped"):

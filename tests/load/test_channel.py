@@ -13,7 +13,7 @@ from tests.support.batches import PATIENCE, calls, statuses, values
 from tests.support.waiting import eventually
 from toolsched import RunCancelled, Scheduler, tool
 from toolsched.backends.prefect import outbox, server
-from toolsched.backends.prefect.turns import _SECONDS_WITHOUT_A_TURN, Priority, Turns
+from toolsched.backends.prefect.request_queue import _SECONDS_WITHOUT_A_TURN, Priority, RequestQueue
 
 
 @tool(read_only=True)
@@ -209,7 +209,7 @@ def test_records_outlast_an_outage(api, wire):
 
 
 async def test_leases_go_first_then_starts_then_records_and_none_starves(monkeypatch):
-    turns, order = Turns(), []
+    turns, order = RequestQueue(), []
     for priority in list(_SECONDS_WITHOUT_A_TURN):
         monkeypatch.setitem(_SECONDS_WITHOUT_A_TURN, priority, PATIENCE)
 

@@ -17,7 +17,7 @@ from tests.support.programs import ROOT
 from tests.support.release import run_script
 from tests.support.s3 import moto_server
 from toolsched import Scheduler
-from toolsched.threads import pending, until
+from toolsched.threads import new_future, wait_done
 
 PRELUDE = """
 import asyncio, logging, os, sys, threading
@@ -243,9 +243,9 @@ async def test_waits_that_time_out_leave_nothing_behind():
         gc.collect()
         return sum(type(each) is asyncio.Future for each in gc.get_objects())
 
-    lasting, before = [pending(), asyncio.Future()], futures()
+    lasting, before = [new_future(), asyncio.Future()], futures()
     for future in lasting * 100:
-        assert not await until(future, 0)
+        assert not await wait_done(future, 0)
     assert futures() < before + 20
 
 

@@ -17,8 +17,8 @@ from tests.support.mcp_proxied import Proxied, Server, running
 from tests.support.mcp_servers import HERE
 from tests.support.programs import ROOT
 from toolsched import ConfigError, Scheduler
-from toolsched.mcp.client import oauth
-from toolsched.mcp.client.config import read_config
+from toolsched.mcp import oauth
+from toolsched.mcp.config import read_config
 
 MISSES = {
     LEGACY: {"elicitation-sep1034-client-defaults"},

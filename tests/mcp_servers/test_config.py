@@ -10,8 +10,8 @@ import pytest
 
 from tests.support.mcp_servers import HERE, one, unruly
 from toolsched import ConfigError, Scheduler
-from toolsched.mcp.client.config import read_config
-from toolsched.mcp.client.remote import Http
+from toolsched.mcp.config import read_config
+from toolsched.mcp.remote import Http
 
 ENTRY = {"command": "sérver", "args": ["http://a//b", "/* c */", "d,]"]}
 CLEAN = json.dumps({"mcpServers": {"s": ENTRY}}, indent=2, ensure_ascii=False)

@@ -6,7 +6,7 @@ from tests.support.batches import calls, statuses
 from tests.support.mcp_proxied import Proxied, Server, running
 from tests.support.mcp_servers import one
 from toolsched import Scheduler
-from toolsched.mcp.client import connection
+from toolsched.mcp import connection
 
 
 def refusal(code=-32603, **data):

@@ -18,8 +18,8 @@ from tests.support.mcp_servers import one
 from tests.support.programs import ROOT, free_port, toolsched
 from tests.support.waiting import eventually
 from toolsched import ConfigError, Scheduler
-from toolsched.mcp.client import oauth
-from toolsched.mcp.client.config import read_config
+from toolsched.mcp import oauth
+from toolsched.mcp.config import read_config
 
 
 @pytest.fixture

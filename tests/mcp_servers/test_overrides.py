@@ -9,7 +9,7 @@ from tests.support.mcp_servers import overlapping, unruly
 from tests.support.programs import toolsched
 from toolsched import ConfigError, Hints, Scheduler
 from toolsched.core.hints import decide, is_repeatable
-from toolsched.mcp.client.overrides import ToolOverride
+from toolsched.mcp.overrides import ToolOverride
 
 
 def overridden(**overrides):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.mcp_servers import one, overlapping, unruly
 from toolsched import Scheduler
-from toolsched.mcp.client.config import read_config
+from toolsched.mcp.config import read_config
 
 TOOLS = ["read", "read_all", "purge"]
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from toolsched import Tool
-from toolsched.core.references import BadArguments
 from toolsched.formats.limits import STRICTEST
 from toolsched.formats.schemas import fit
-from toolsched.mcp.client.mending import mended
+from toolsched.mcp.mending import mended
 from toolsched.tools.tool import checked_arguments
+from toolsched.values.references import BadArguments
 
 COUNT = {"type": "integer", "minimum": 1, "description": "How many"}
 LETTERS = {"type": "string", "pattern": r"^\p{L}+$"}

@@ -41,7 +41,7 @@ def watched(monkeypatch):
         async def until(*_):
             return next(ends)
 
-        monkeypatch.setattr(watch, "until", until)
+        monkeypatch.setattr(watch, "wait_done", until)
         server.asked.clear()
         asyncio.run(watcher._keep(None))
 

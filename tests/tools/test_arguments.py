@@ -25,9 +25,9 @@ from hypothesis_jsonschema import from_schema
 from pydantic import AliasPath, BaseModel, ConfigDict, Field, Strict, StrictInt, field_validator
 
 from toolsched import ConfigError, ToolContext, tool
-from toolsched.core.references import BadArguments
 from toolsched.tools.code.stubs import stub
 from toolsched.tools.tool import checked_arguments
+from toolsched.values.references import BadArguments
 
 if TYPE_CHECKING:
     import nowhere

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.batches import calls
 from toolsched import Call, ConfigError, Hints, Scheduler, Tool, tool
-from toolsched.core.rates import per_second
+from toolsched.tools.rates import per_second
 
 
 def of_flag(arguments):

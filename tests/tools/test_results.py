@@ -27,8 +27,8 @@ from sqlalchemy import orm
 from tests.support.batches import calls
 from tests.support.images import PNG
 from toolsched import Media, Scheduler
-from toolsched.core.references import Source
 from toolsched.tools.attempt import Attempt
+from toolsched.values.references import Source
 
 COLUMNS = {"n": [1, 2], "s": ["a", None]}
 ROWS = [{"n": 1, "s": "a"}, {"n": 2, "s": None}]

@@ -9,7 +9,7 @@ from toolsched.core.errors import ServerError
 from toolsched.runtime.desk import Desk, desk_at
 from toolsched.runtime.protocols import Backend
 from toolsched.spill.store import Store
-from toolsched.threads import block_on, once_at_a_time, until
+from toolsched.threads import block_on, single_flight, wait_done
 
 if TYPE_CHECKING:
     from toolsched.settings import Settings
@@ -23,7 +23,7 @@ async def connect(settings: "Settings") -> Backend:
     if settings.backend == "inprocess":
         return InProcess()
     if _PREFECT not in _loaded:  # it takes over a second, which no event loop should wait out
-        await until(loading := once_at_a_time(_PREFECT, importlib.import_module, _PREFECT))
+        await wait_done(loading := single_flight(_PREFECT, importlib.import_module, _PREFECT))
         _loaded.add(loading.result().__name__)
     from toolsched.backends.prefect.recorder import OnPrefect
     from toolsched.backends.prefect.server import find

@@ -7,15 +7,15 @@ from concurrent.futures import Future
 from uuid import uuid4
 
 from toolsched.core.calls import Outcome, Status
-from toolsched.core.heading import Heading
-from toolsched.core.text import printable
 from toolsched.runlog.durable import Part
-from toolsched.runlog.entry import Cause, Entry
+from toolsched.runlog.entry import Cause, LogEntry
+from toolsched.runlog.labels import RunLabels
 from toolsched.runtime.pause import Pause
 from toolsched.runtime.protocols import Ending, Leases, NoLeases, Recorder, Task
 from toolsched.spill.spiller import Saved
 from toolsched.spill.store import Store
-from toolsched.threads import finished, pending
+from toolsched.threads import done_future, new_future
+from toolsched.values.text import printable
 
 logger = logging.getLogger("toolsched")
 
@@ -25,7 +25,7 @@ class InProcess:
 
     forms = None
 
-    async def record(self, heading: Heading, inherited: Recorder | None) -> Recorder:
+    async def record(self, labels: RunLabels, inherited: Recorder | None) -> Recorder:
         return _Unrecorded()
 
     def lease(self, scope: str | None) -> Leases:
@@ -40,7 +40,7 @@ class _Unrecorded:
 
     def __init__(self) -> None:
         self.run_id = str(uuid4())
-        self.cancelled: Future[None] = pending()
+        self.cancelled: Future[None] = new_future()
         self.pause = Pause()
 
     def expect(self, tool: str | None) -> None:
@@ -67,14 +67,14 @@ class _Unrecorded:
     def warn(self, message: str) -> None:
         logger.warning("%s", printable(message))
 
-    def started(self, entry: Entry) -> None:
+    def started(self, entry: LogEntry) -> None:
         pass
 
-    def spilled(self, entry: Entry, part: Part, saved: Saved, preview: str) -> None:
+    def spilled(self, entry: LogEntry, part: Part, saved: Saved, preview: str) -> None:
         pass
 
-    def settled(self, entry: Entry, status: Status, text: str, saved: Saved | None) -> None:
+    def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None:
         pass
 
     def close(self, ending: Ending, message: str, counts: Counter[Status]) -> Future[None]:
-        return finished()
+        return done_future()

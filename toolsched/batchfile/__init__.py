@@ -13,10 +13,10 @@ from toolsched.batchfile.limits import MAX_BYTES, TOO_LARGE, check_json, check_y
 from toolsched.core.calls import Call
 from toolsched.core.errors import ConfigError, ToolschedError
 from toolsched.core.graph import as_calls
-from toolsched.core.references import MAX_DEPTH
-from toolsched.core.text import describe, label, unseen_space
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.store import CHUNK, store_at
+from toolsched.values.references import MAX_DEPTH
+from toolsched.values.text import describe, label, unseen_space
 
 _FORMS = 'a list of calls, {"calls": [...]}, or an assistant message from a provider'
 

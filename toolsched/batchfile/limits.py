@@ -12,7 +12,7 @@ from typing import Any
 
 from toolsched.core.errors import ConfigError
 from toolsched.core.graph import MAX_CALLS, check_size
-from toolsched.core.text import utf8
+from toolsched.values.text import utf8
 
 MAX_BYTES = 256 * 2**20
 TOO_LARGE = "is larger than 256 MiB; split the batch"

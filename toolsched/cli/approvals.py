@@ -15,10 +15,10 @@ from toolsched.cli.flags import Flag
 from toolsched.cli.terminal import complain, emit_json, err, say
 from toolsched.core.approvals import Answer, Approval, Decision, as_text
 from toolsched.core.errors import ToolschedError
-from toolsched.core.text import label
-from toolsched.runtime.host import Host
+from toolsched.runtime.config import Config
 from toolsched.settings import load_settings
 from toolsched.spill.store import Store
+from toolsched.values.text import label
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -76,7 +76,7 @@ def _answer(id_: str, decision: Decision, reason: str) -> None:
 
 
 @contextmanager
-def asking_at_the_terminal(host: Host, progress: "Progress") -> Iterator[None]:
+def asking_at_the_terminal(config: Config, progress: "Progress") -> Iterator[None]:
     """Put the run's questions to the person who started it, one at a time, if one is there."""
     if not (os.isatty(0) and os.isatty(2) and os.name == "posix"):
         yield
@@ -89,7 +89,7 @@ def asking_at_the_terminal(host: Host, progress: "Progress") -> Iterator[None]:
                 progress.stop()
                 try:
                     if answer := _prompt(approval, answered):
-                        backends.desk(host.settings, host.store).answer(approval.id, answer)
+                        backends.desk(config.settings, config.store).answer(approval.id, answer)
                 except ToolschedError as error:
                     complain(str(error))
                 except EOFError:
@@ -98,7 +98,7 @@ def asking_at_the_terminal(host: Host, progress: "Progress") -> Iterator[None]:
                 finally:
                     progress.start()
 
-    host.on_question = lambda approval, answered: questions.put((approval, answered))
+    config.on_question = lambda approval, answered: questions.put((approval, answered))
     asker = threading.Thread(target=ask_each, name="toolsched", daemon=True)
     asker.start()
     try:

@@ -24,16 +24,16 @@ from toolsched.cli.terminal import (
     warn,
 )
 from toolsched.core.calls import Call, Reply, Result, approvals_of, has_failed
-from toolsched.core.diagram import mermaid as flowchart
 from toolsched.core.errors import ConfigError
 from toolsched.core.plan import Plan
-from toolsched.core.text import label, size_text, tally
 from toolsched.formats.common import field as member
 from toolsched.run import Work
 from toolsched.scheduler import Scheduler, plan_of, work_of
 from toolsched.settings import load_settings
 from toolsched.tools.loading import load_tools
 from toolsched.tools.toolbox import CLAIMED
+from toolsched.values.diagram import mermaid as flowchart
+from toolsched.values.text import label, size_text, tally
 
 File = Annotated[str, Parameter(allow_leading_hyphen=True)]
 
@@ -115,7 +115,7 @@ def run(
             raise ConfigError("there are no tools; name some with --tools or --mcp")
         with (
             display.live,
-            asking_at_the_terminal(scheduler._host, display.live),
+            asking_at_the_terminal(scheduler._config, display.live),
             scheduler.open(name=name, tags=tag, **where) as opened,
         ):
             display.say(opened.url or "running")

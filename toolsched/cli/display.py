@@ -4,7 +4,7 @@ from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn
 
 from toolsched.cli.terminal import err, glimpse
 from toolsched.core.calls import Call, Result
-from toolsched.core.text import label
+from toolsched.values.text import label
 
 _MOST_LINES = 8
 

@@ -39,7 +39,7 @@ def serve(
     """
     import asyncio
 
-    from toolsched.mcp.gateway.launch import run_gateway
+    from toolsched.gateway.launch import run_gateway
 
     if host and http is None:
         raise ConfigError("--host is the address for HTTP; add --http PORT")

@@ -14,11 +14,11 @@ from rich.text import Text
 from toolsched.cli.flags import PLAIN, Flag, Several
 from toolsched.cli.terminal import clipped, emit, emit_json, glimpse, lines, out, say, status, warn
 from toolsched.core.errors import ConfigError, StoreError
-from toolsched.core.text import duration, label, printable, size_text, tally, to_json
 from toolsched.runlog.query import Query, as_typed, parse_moment
 from toolsched.runlog.replay import LoggedCall, LoggedRun, LoggedStatus, find_run, short_id
 from toolsched.runlog.stats import by_tool
 from toolsched.settings import Settings, load_settings
+from toolsched.values.text import duration, label, printable, size_text, tally, to_json
 
 _NOTABLE_WAIT = 0.05  # seconds
 _DOUBT = ": this log is a copy, or too old to tell whether its run goes on"

@@ -8,8 +8,8 @@ from toolsched.cli.flags import Flag
 from toolsched.cli.terminal import emit_json, lines, out, say, table
 from toolsched.core.errors import ConfigError
 from toolsched.core.leases import DEFAULT_SIZES, Kind, Usage
-from toolsched.core.text import label
 from toolsched.settings import load_settings
+from toolsched.values.text import label
 
 Count = Annotated[int | None, Parameter(validator=validators.Number(gte=0))]
 

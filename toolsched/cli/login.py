@@ -8,9 +8,9 @@ from cyclopts import Parameter
 
 from toolsched.cli.terminal import say
 from toolsched.core.errors import ConfigError
-from toolsched.core.text import label
-from toolsched.mcp.client.config import read_config
+from toolsched.mcp.config import read_config
 from toolsched.settings import load_settings
+from toolsched.values.text import label
 
 
 def login(
@@ -29,7 +29,7 @@ def login(
         mcp: The MCP config; by default, that of the settings.
         oauth_scope: A further OAuth scope to ask for. Repeat it for more.
     """
-    from toolsched.mcp.client.oauth import sign_in
+    from toolsched.mcp.oauth import sign_in
 
     chosen: dict[str, Any] = {"mcp": mcp} if mcp else {}
     settings = load_settings(**chosen)

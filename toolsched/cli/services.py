@@ -11,8 +11,8 @@ import psutil
 from pydantic import BaseModel
 
 from toolsched.core.errors import ServerError
-from toolsched.localserver.processes import ProcessIdentity
-from toolsched.threads import spawn
+from toolsched.processes import ProcessIdentity
+from toolsched.threads import start_thread
 
 _PATIENCE_SECONDS = 30
 
@@ -66,7 +66,7 @@ def _stop(service: ProcessIdentity) -> bool:
     with suppress(psutil.Error):
         process = service.process()
         runs = [ProcessIdentity.of(child.pid) for child in process.children()] if process else []
-        wait([spawn(run.stop, _PATIENCE_SECONDS) for run in runs])
+        wait([start_thread(run.stop, _PATIENCE_SECONDS) for run in runs])
     return service.stop(_PATIENCE_SECONDS)
 
 

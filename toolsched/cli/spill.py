@@ -6,10 +6,10 @@ import sys
 from toolsched.cli.flags import Flag
 from toolsched.cli.terminal import say
 from toolsched.core.errors import ConfigError
-from toolsched.core.text import printable
 from toolsched.runlog import prune as pruning
 from toolsched.settings import load_settings
 from toolsched.spill.store import Store, open_spill
+from toolsched.values.text import printable
 
 
 def cat(locator: str, /) -> None:

@@ -25,7 +25,7 @@ from itertools import count
 from typing import Generic, TypeVar
 
 from toolsched.core.claims import Access
-from toolsched.core.lines import Lines
+from toolsched.core.lock_queue import LockQueue
 
 T = TypeVar("T", bound=Hashable)
 
@@ -70,7 +70,7 @@ class Admission(Generic[T]):
         self._entries: dict[T, _Entry[T]] = {}
         self._unplaced: OrderedDict[T, _Entry[T]] = OrderedDict()
         self._barriers: set[T] = set()
-        self._lines: Lines[T] = Lines()
+        self._lines: LockQueue[T] = LockQueue()
         self._queue: list[tuple[int, _Entry[T]]] = []
         self._moves: Moves[T] = Moves()
 

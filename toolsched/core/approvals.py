@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_validator
 
-from toolsched.core.text import strict
+from toolsched.values.text import strict
 
 Decision = Literal["approved", "denied", "withdrawn"]
 Via = Literal["ui", "cli", "terminal", "python", "run"]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from toolsched.core.claims import Access, Key
-from toolsched.core.lines import Lines
+from toolsched.core.lock_queue import LockQueue
 
 T = TypeVar("T", bound=Hashable)
 
@@ -29,7 +29,7 @@ class Ruling(Generic[T]):
 class Arbiter(Generic[T]):
     def __init__(self) -> None:
         self.barriers_passed = 0  # claims that were read before one of these may be stale
-        self._lines: Lines[T] = Lines()
+        self._lines: LockQueue[T] = LockQueue()
         self._overdue: dict[T, Access] = {}
 
     def __len__(self) -> int:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_serializer
 
 from toolsched.core.approvals import Approval
-from toolsched.core.text import to_json
+from toolsched.values.text import to_json
 
 Status = Literal["ok", "error", "skipped", "interrupted", "pending"]
 
@@ -166,6 +166,9 @@ class Request:
     freeform: str | None = None
     tool: Any = None
     echo: dict[str, Any] = field(default_factory=dict)
+    skip: str | None = None  # why it is skipped, though the model wrote it well
+    sequence: str | None = None  # the calls of one run in order, and end at the first failure
+    is_for_code: bool = False  # the provider's code reads the result, and so gets all of it
 
 
 @dataclass(frozen=True, slots=True)

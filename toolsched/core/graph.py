@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from toolsched.core.calls import Call
 from toolsched.core.errors import PlanError
-from toolsched.core.references import BadArguments, sources
-from toolsched.core.text import label, problems
+from toolsched.values.references import BadArguments, sources
+from toolsched.values.text import label, problems
 
 MAX_CALLS = 100_000
 _MOST_NAMED = 10

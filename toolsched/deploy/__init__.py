@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import psutil
 
-from toolsched.backends.prefect.deployments import Ending, deployable, flow_run_id
+from toolsched.backends.prefect.deployments import FlowEnding, deployable, flow_run_id
 from toolsched.backends.prefect.pruning import prune_limits
 from toolsched.batchfile import calls_in, read_document
 from toolsched.core.calls import Call, approvals_of, has_failed
 from toolsched.core.errors import ConfigError
-from toolsched.core.text import label, tally
 from toolsched.runlog import prune as pruning
 from toolsched.scheduler import Scheduler
 from toolsched.settings import Settings, load_settings
+from toolsched.values.text import label, tally
 
 __all__ = ["prune", "run_batch", "worker_folder"]
 
@@ -21,7 +21,7 @@ __all__ = ["prune", "run_batch", "worker_folder"]
 @deployable
 def run_batch(
     calls: Sequence[Call] = (), batch_url: str | None = None, fail_on_error: bool = True
-) -> Ending:
+) -> FlowEnding:
     """Run a batch of tool calls with the tools of the worker's settings. A retry resumes it.
 
     Args:
@@ -45,15 +45,15 @@ def run_batch(
 
     message = tally(result.status for result in results)
     if approvals_of(results):
-        return Ending(f"{message}. Answer the approval, and then retry this run.", "Failed")
+        return FlowEnding(f"{message}. Answer the approval, and then retry this run.", "Failed")
     if not (failed := [label(result.id) for result in results if has_failed(result)]):
-        return Ending(message)
+        return FlowEnding(message)
     message += f" (not ok: {label(', '.join(failed), 200)})"
-    return Ending(message, "Failed" if fail_on_error else "CompletedWithFailures")
+    return FlowEnding(message, "Failed" if fail_on_error else "CompletedWithFailures")
 
 
 @deployable
-def prune(older_than: str = "7d") -> Ending:
+def prune(older_than: str = "7d") -> FlowEnding:
     """Remove old spills, resume records and run logs, and the unedited limits of idle scopes.
 
     Args:
@@ -61,7 +61,7 @@ def prune(older_than: str = "7d") -> Ending:
     """
     settings, age = load_settings(), pruning.parse_age(older_than)
     files = pruning.prune(settings.home, settings.spill, age)
-    return Ending(f"Removed {pruning.amount(files, prune_limits(settings, age))}.")
+    return FlowEnding(f"Removed {pruning.amount(files, prune_limits(settings, age))}.")
 
 
 def worker_folder() -> dict[str, str]:

@@ -12,8 +12,8 @@ from toolsched.backends.prefect.deployments import ensure_pool, expand
 from toolsched.backends.prefect.server import Server
 from toolsched.batchfile import read_document
 from toolsched.core.errors import ConfigError
-from toolsched.core.text import problems
 from toolsched.settings import Settings
+from toolsched.values.text import problems
 
 FILE = Path("prefect.yaml")
 _PREFECT = [sys.executable, "-P", "-m", "prefect"]

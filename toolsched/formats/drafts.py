@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from toolsched.core.references import BadArguments
 from toolsched.formats.endings import Ending
 from toolsched.tools.arguments import canonical, parse
+from toolsched.values.references import BadArguments
 
 CUT_OFF = "the message was cut off inside this call, so it did not run. Send the call again"
 WITHDRAWN = "the provider withdrew this call, so it did not run. Send it again if it is needed"

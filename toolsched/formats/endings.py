@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from toolsched.core.text import label
+from toolsched.values.text import label
 
 
 class Kind(IntEnum):

@@ -3,11 +3,11 @@
 from typing import Any
 
 from toolsched.core.calls import Request, Result
-from toolsched.core.text import label
 from toolsched.formats import common, limits
 from toolsched.formats.common import Answers, Json, field, first, items
 from toolsched.formats.drafts import CUT_OFF, Draft, Transcript
 from toolsched.formats.endings import Ending, Kind, ending, spelled
+from toolsched.values.text import label
 
 NO_INTERACTIONS = (
     "this comes from Gemini's Interactions API, whose steps toolsched does not read; "

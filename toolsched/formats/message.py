@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolsched.core.calls import Call, Reply, Request, Result, approvals_of
-from toolsched.core.references import BadArguments
 from toolsched.formats.common import Format
 from toolsched.formats.drafts import CUT_OFF, MISFIT, WITHDRAWN, Draft, Transcript
 from toolsched.formats.endings import Ending, Kind
@@ -27,6 +26,7 @@ from toolsched.tools.arguments import canonical
 from toolsched.tools.schemas import CONDITIONS, UNIONS
 from toolsched.tools.tool import AnyTool, hints_function
 from toolsched.tools.toolbox import Toolbox
+from toolsched.values.references import BadArguments
 
 
 @dataclass(frozen=True)

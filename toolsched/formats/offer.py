@@ -4,11 +4,11 @@ import logging
 from collections.abc import Mapping
 from weakref import WeakSet
 
-from toolsched.core.text import label, strict
 from toolsched.formats.common import Format, Json
 from toolsched.formats.limits import Limits
 from toolsched.formats.schemas import Unfit, fit
 from toolsched.tools.tool import AnyTool
+from toolsched.values.text import label, strict
 
 logger = logging.getLogger("toolsched")
 

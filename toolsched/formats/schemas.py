@@ -8,7 +8,6 @@ import math
 from functools import cache, lru_cache
 from typing import Any
 
-from toolsched.core.text import label, to_json
 from toolsched.formats.limits import Limits
 from toolsched.tools.keys import key_aliases
 from toolsched.tools.schemas import (
@@ -22,6 +21,7 @@ from toolsched.tools.schemas import (
     member,
     target,
 )
+from toolsched.values.text import label, to_json
 
 # They name a draft or a base for references, and both change here.
 _OUTDATED = ("$schema", "$id", "id", "$anchor", "$dynamicRef", "$recursiveRef", "dependencies")

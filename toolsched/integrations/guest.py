@@ -12,7 +12,7 @@ from toolsched.formats.common import output
 from toolsched.formats.limits import STRICTEST
 from toolsched.formats.offer import offer
 from toolsched.scheduler import Scheduler
-from toolsched.threads import despite_cancellation, is_async
+from toolsched.threads import is_async, shielded
 from toolsched.tools.render import Rendered
 from toolsched.tools.schemas import Schema
 from toolsched.tools.tool import AnyTool, take_secrets_from, tool
@@ -123,7 +123,7 @@ async def to_its_end(work: Callable[[], Awaitable[Any]], cancel: Callable[[], ob
         value, error = await asyncio.shield(task)
     except asyncio.CancelledError:
         cancel()
-        await despite_cancellation(task)
+        await shielded(task)
         raise
     if error:
         raise error

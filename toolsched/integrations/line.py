@@ -4,7 +4,7 @@ import math
 import threading
 from concurrent.futures import Future
 
-from toolsched.threads import pending, until
+from toolsched.threads import new_future, wait_done
 
 
 class Line:
@@ -23,11 +23,11 @@ class Line:
 
     def expect(self, position: int) -> None:
         with self._lock:
-            self._gone.setdefault(position, pending())
+            self._gone.setdefault(position, new_future())
 
     def arrive(self, position: int) -> None:
         with self._lock:
-            self._gone.setdefault(position, pending())
+            self._gone.setdefault(position, new_future())
             self._present.add(position)
 
     def leave(self, position: int) -> None:
@@ -56,4 +56,4 @@ class Line:
             if last is None:
                 return False
             gone, is_present = self._gone[last], last in self._present
-        return await until(gone, None if is_present else patience) or last in self._present
+        return await wait_done(gone, None if is_present else patience) or last in self._present

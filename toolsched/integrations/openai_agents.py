@@ -31,7 +31,6 @@ except ModuleNotFoundError as error:
 
 from toolsched.core.calls import Call, Request, Result, last_word
 from toolsched.core.errors import ConfigError, ToolError
-from toolsched.core.references import BadArguments
 from toolsched.formats.common import encoded, field, items
 from toolsched.integrations.guest import (
     Arguments,
@@ -42,11 +41,12 @@ from toolsched.integrations.guest import (
     to_its_end,
     with_blocks,
 )
-from toolsched.integrations.turn import Turn, final_text
+from toolsched.integrations.message_batch import MessageBatch, final_text
 from toolsched.scheduler import Scheduler
 from toolsched.threads import is_async
 from toolsched.tools.arguments import parse
 from toolsched.tools.render import Rendered
+from toolsched.values.references import BadArguments
 
 __all__ = ["MessageOrder", "end_on_stop", "scheduled_tools"]
 
@@ -124,7 +124,7 @@ class _AgentRun:
     def __init__(self, identity: object) -> None:
         self.stopper: Result | None = None
         self._identity = identity  # kept, so that its id is not used again
-        self._turns: dict[Scheduler, Turn] = {}
+        self._turns: dict[Scheduler, MessageBatch] = {}
         self._announced: dict[str, int] = {}
         self._positions = count()
 
@@ -145,7 +145,7 @@ class _AgentRun:
         for id_, scheduler in calls:
             self._turns[scheduler].line.expect(self._announced[id_])
 
-    def seat(self, scheduler: Scheduler, context: ToolContext[Any]) -> tuple[Turn, int]:
+    def seat(self, scheduler: Scheduler, context: ToolContext[Any]) -> tuple[MessageBatch, int]:
         turn = self._turns.get(scheduler)
         if turn and context.tool_call_id in self._announced:
             return turn, self._announced.pop(context.tool_call_id)
@@ -154,8 +154,8 @@ class _AgentRun:
         return turn, next(self._positions)
 
 
-def _turn(scheduler: Scheduler, context: Any) -> Turn:
-    return Turn(scheduler, context, patience=1)
+def _turn(scheduler: Scheduler, context: Any) -> MessageBatch:
+    return MessageBatch(scheduler, context, patience=1)
 
 
 class _Scheduled:
@@ -170,7 +170,9 @@ class _Scheduled:
         urls = [f"data:{image.mime_type};base64,{encoded(image)}" for image in shown.images]
         return with_blocks(shown, [{"type": "image", "image_url": url} for url in urls])
 
-    async def _run(self, context: ToolContext[Any], request: Request) -> tuple[Turn, Result]:
+    async def _run(
+        self, context: ToolContext[Any], request: Request
+    ) -> tuple[MessageBatch, Result]:
         agent_run = _AgentRun.of(context)
         turn, position = agent_run.seat(self.scheduler, context)
         result = await turn.arun(position, request)

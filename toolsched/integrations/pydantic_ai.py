@@ -26,7 +26,6 @@ except ModuleNotFoundError as error:
 
 from toolsched.core.calls import Call, Request, Result
 from toolsched.core.errors import ToolError
-from toolsched.core.references import BadArguments
 from toolsched.formats.common import output
 from toolsched.integrations.guest import (
     Arguments,
@@ -36,10 +35,11 @@ from toolsched.integrations.guest import (
     portable_definitions,
     to_its_end,
 )
-from toolsched.integrations.turn import Turn, final_text
+from toolsched.integrations.message_batch import MessageBatch, final_text
 from toolsched.scheduler import Scheduler
 from toolsched.tools.arguments import parse
 from toolsched.tools.render import Rendered
+from toolsched.values.references import BadArguments
 
 __all__ = ["ScheduledTools"]
 
@@ -135,7 +135,7 @@ class ScheduledTools(AbstractCapability[Any]):
         return request_context
 
     def _begin_turn(self, deps: Any) -> None:
-        self._turn = Turn(self._scheduler, deps, patience=60)
+        self._turn = MessageBatch(self._scheduler, deps, patience=60)
         self._positions = defaultdict[str, int](count().__next__)
 
     def _offer(self, definition: dict[str, Any]) -> Tool[Any]:

@@ -13,11 +13,11 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from toolsched.core.errors import ServerError
-from toolsched.core.text import printable
-from toolsched.localserver.processes import ProcessIdentity
+from toolsched.processes import ProcessIdentity
 from toolsched.settings import Settings
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.store import Store
+from toolsched.values.text import printable
 
 logger = logging.getLogger("toolsched")
 

@@ -17,7 +17,7 @@ from starlette.routing import Mount
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolsched.localserver import control
-from toolsched.localserver.processes import ProcessIdentity
+from toolsched.processes import ProcessIdentity
 from toolsched.spill.store import Store
 from toolsched.spill.viewer import viewer
 

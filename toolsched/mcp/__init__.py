@@ -1,1 +1,1 @@
-"""The Model Context Protocol, as a client of servers and as a gateway to them."""
+"""Tools from MCP servers. The `mcp` package is imported only once a server is configured."""

@@ -12,15 +12,15 @@ from typing import Any, Literal, Protocol
 
 from toolsched.core.approvals import LONGEST_REASON
 from toolsched.core.calls import Status
-from toolsched.core.masking import masked
-from toolsched.core.text import label, strict, to_json, utf8
-from toolsched.runlog.entry import Entry
+from toolsched.runlog.entry import LogEntry
 from toolsched.runlog.glance import glance
 from toolsched.runlog.log import LogWriter
 from toolsched.runlog.shapers import WITHHELD, Record, Shaper, shape
 from toolsched.spill.policy import smallest_cap
 from toolsched.spill.preview import clip, fits
 from toolsched.spill.spiller import Bounded, Saved, Spiller
+from toolsched.values.masking import masked
+from toolsched.values.text import label, strict, to_json, utf8
 
 Part = Literal["result", "arguments", "data"]
 
@@ -35,9 +35,9 @@ class Publisher(Protocol):
     """
 
     def warn(self, message: str) -> None: ...
-    def started(self, entry: Entry) -> None: ...
-    def spilled(self, entry: Entry, part: Part, saved: Saved, preview: str) -> None: ...
-    def settled(self, entry: Entry, status: Status, text: str, saved: Saved | None) -> None: ...
+    def started(self, entry: LogEntry) -> None: ...
+    def spilled(self, entry: LogEntry, part: Part, saved: Saved, preview: str) -> None: ...
+    def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None: ...
 
 
 class DurableCopy:
@@ -60,13 +60,13 @@ class DurableCopy:
         self._lock = threading.Lock()
         self._warned: set[str] = set()
 
-    def is_quick(self, entry: Entry, text: str = "") -> bool:
+    def is_quick(self, entry: LogEntry, text: str = "") -> bool:
         """Whether a record needs neither a shaper nor the store."""
         cap = entry.cap(self._cap)
         is_small = cap is None or (fits(text, cap) and fits(entry.arguments, cap))
         return is_small and not (self._shapers or entry.secrets)
 
-    def start(self, entry: Entry) -> None:
+    def start(self, entry: LogEntry) -> None:
         assert entry.started
         with self._warning_of_failure(entry):
             arguments, _ = self._shape(entry, "start", "")
@@ -75,7 +75,7 @@ class DurableCopy:
             self._publisher.started(entry)
 
     def settle(
-        self, entry: Entry, status: Status, text: str, shown: Bounded | None, media: list[Saved]
+        self, entry: LogEntry, status: Status, text: str, shown: Bounded | None, media: list[Saved]
     ) -> None:
         """`shown` is the model's copy of `text`, if that was bounded. It is reused if it can be."""
         assert entry.ended
@@ -102,7 +102,7 @@ class DurableCopy:
         entry.preview = ""
         entry.arguments, entry.traceback, entry.secrets = "", "", frozenset()
 
-    def _traceback(self, entry: Entry) -> str:
+    def _traceback(self, entry: LogEntry) -> str:
         """A long one loses its middle. The error's whole message is in the call's text."""
         data = utf8(self._shape(entry, "settle", entry.traceback, is_traceback=True)[1])
         half = min(entry.cap(self._cap) or _LONGEST_TRACEBACK, _LONGEST_TRACEBACK) // 2
@@ -110,7 +110,7 @@ class DurableCopy:
         return kept.decode(errors="ignore")
 
     def for_a_person(
-        self, entry: Entry, arguments: str, reason: str
+        self, entry: LogEntry, arguments: str, reason: str
     ) -> tuple[dict[str, Any], str, str | None]:
         """An approval's arguments and reason, and where the whole arguments are if they are cut."""
         entry = replace(entry, arguments=arguments)
@@ -124,7 +124,7 @@ class DurableCopy:
 
     def _shape(
         self,
-        entry: Entry,
+        entry: LogEntry,
         event: Literal["start", "settle"],
         text: str,
         *,
@@ -147,7 +147,9 @@ class DurableCopy:
         record = shape(record, self._shapers, self._warn_once)
         return to_json(record.arguments), record.content
 
-    def _bound(self, entry: Entry, text: str, kind: str, known: Bounded | None = None) -> Bounded:
+    def _bound(
+        self, entry: LogEntry, text: str, kind: str, known: Bounded | None = None
+    ) -> Bounded:
         cap = entry.cap(self._cap)
         kept = known or self._spiller.bound(text, cap, entry.id, kind)
         if cap and kept.saved and len(utf8(to_json(kept.text))) > 2 * cap:
@@ -156,7 +158,7 @@ class DurableCopy:
             return self._spiller.bound(text, cap, entry.id, kind)
         return kept
 
-    def _arguments(self, entry: Entry, arguments: str) -> dict[str, Any]:
+    def _arguments(self, entry: LogEntry, arguments: str) -> dict[str, Any]:
         """The fields of a call's first event: what it was asked, and how it waited."""
         if entry.cause and (entry.secrets or arguments != entry.arguments):
             entry.cause = entry.cause._replace(resource="")  # it may be what has been hidden
@@ -176,14 +178,14 @@ class DurableCopy:
             self._publisher.warn(message)
 
     @contextmanager
-    def _warning_of_failure(self, entry: Entry) -> Iterator[None]:
+    def _warning_of_failure(self, entry: LogEntry) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # only its type is told: its message has not been shaped
             self._publisher.warn(f"Call '{label(entry.id)}' was not logged: {type(error).__name__}")
 
 
-def _identity(entry: Entry) -> dict[str, Any]:
+def _identity(entry: LogEntry) -> dict[str, Any]:
     return {
         "number": entry.number,
         "id": entry.id[:_LONGEST_ID],

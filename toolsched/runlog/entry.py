@@ -1,12 +1,12 @@
-"""`Entry`: a call as the lane, the log and the run's summary know it."""
+"""`LogEntry`: a call as the lane, the log and the run's summary know it."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from toolsched.core.text import label
 from toolsched.runlog.log import now
+from toolsched.values.text import label
 
 
 class Cause(NamedTuple):
@@ -14,20 +14,20 @@ class Cause(NamedTuple):
 
     text: str
     resource: str = ""
-    call: "Entry | None" = None  # the one that it waits for
+    call: "LogEntry | None" = None  # the one that it waits for
 
     def __str__(self) -> str:
         return f"{self.text} for {self.resource}" if self.resource else self.text
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class LogEntry:
     """`spill` is the tool's setting: its own cap, or whether the model's copy has one."""
 
     number: int
     id: str
     tool: str
-    parent: "Entry | None"
+    parent: "LogEntry | None"
     spill: bool | int
     task_run_id: UUID
     arguments: str = "{}"

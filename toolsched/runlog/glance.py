@@ -3,8 +3,8 @@
 from itertools import islice
 from typing import Any
 
-from toolsched.core.text import to_json
 from toolsched.spill.preview import clip, fits
+from toolsched.values.text import to_json
 
 MOST_BYTES = 8000
 

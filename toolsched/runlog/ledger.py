@@ -15,8 +15,8 @@ from pydantic import BaseModel
 
 from toolsched.core.approvals import Answer, Question
 from toolsched.core.errors import StoreError
-from toolsched.core.text import to_json, utf8
 from toolsched.spill.store import NotStored, Store
+from toolsched.values.text import to_json, utf8
 
 VERSION = 1
 FOLDER = f"approvals/v{VERSION}"

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from toolsched.core.text import describe, jsonable, plain_json
 from toolsched.runlog import presence
 from toolsched.spill.store import CHUNK, Store
+from toolsched.values.text import describe, jsonable, plain_json
 
 VERSION = 1
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from toolsched.core.errors import ConfigError
-from toolsched.core.text import label, to_json
 from toolsched.runlog.log import now
 from toolsched.runlog.prune import parse_age
 from toolsched.runlog.replay import LoggedCall, LoggedRun, local_logs, read_log
 from toolsched.spill.policy import SpillPolicy
+from toolsched.values.text import label, to_json
 
 
 @dataclass(frozen=True)

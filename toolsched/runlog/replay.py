@@ -12,11 +12,11 @@ from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, PrivateAttr, 
 
 from toolsched.core.calls import Spill, Status
 from toolsched.core.errors import ConfigError, StoreError
-from toolsched.core.text import label, problems
 from toolsched.runlog import presence
 from toolsched.runlog.log import VERSION, log_name
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.store import Store, open_spill
+from toolsched.values.text import label, problems
 
 LoggedStatus = Literal[Status, "running"]
 # Nearer to the ends of the calendar, a time cannot be put in every zone.

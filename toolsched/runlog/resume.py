@@ -18,9 +18,9 @@ from pydantic import BaseModel
 
 from toolsched.core.calls import Call, Media, Outcome, Status
 from toolsched.core.errors import PlanError, StoreError
-from toolsched.core.text import digest, jsonable, label, to_json, utf8
 from toolsched.runlog.ledger import signed
 from toolsched.spill.store import NotStored, Store
+from toolsched.values.text import digest, jsonable, label, to_json, utf8
 
 NAME = re.compile(
     r"resume/v[12]/[0-9a-f]{32}/(batch|\d+\.(started|ok|error|\d+\.(asked|used)))\.json"

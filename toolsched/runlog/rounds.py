@@ -10,10 +10,10 @@ from itertools import count
 
 from pydantic import BaseModel
 
-from toolsched.core.text import digest
 from toolsched.runlog.ledger import Torn, new_id, read, signed, write_once
 from toolsched.runlog.resume import Journal
 from toolsched.spill.store import Store
+from toolsched.values.text import digest
 
 _VERSION = 2  # that of the resume record
 

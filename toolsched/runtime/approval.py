@@ -16,7 +16,6 @@ from typing import Any
 from toolsched.core.approvals import Answer, Approval, Ask, Question
 from toolsched.core.calls import Outcome
 from toolsched.core.errors import StoreError
-from toolsched.core.text import strict, to_json
 from toolsched.runlog.entry import Cause
 from toolsched.runlog.ledger import Ledger, new_id
 from toolsched.runlog.log import now
@@ -24,13 +23,14 @@ from toolsched.runlog.rounds import Rounds
 from toolsched.runtime.batch import Batch
 from toolsched.runtime.desk import desk_at, withdrawal
 from toolsched.runtime.job import CANCELLED, Job, Refused
-from toolsched.runtime.patience import Patience
-from toolsched.threads import in_thread, is_async, outlast, until
+from toolsched.runtime.wait_budget import WaitBudget
+from toolsched.threads import is_async, run_in_thread, wait_done, wait_shielded
 from toolsched.tools.arguments import canonical
 from toolsched.tools.secrets import revealed
 from toolsched.tools.tool import secrets_of
 from toolsched.tools.toolbox import with_defaults
 from toolsched.tools.view import json_form, legible
+from toolsched.values.text import strict, to_json
 
 _MARGIN_SECONDS = 60  # for clocks that differ
 _LONGEST_SECONDS = 1e9
@@ -41,7 +41,7 @@ _USED = "another run has used its approval"
 
 
 def is_wanted(job: Job) -> bool:
-    tool = job.conduct.tool
+    tool = job.traits.tool
     return bool(job.ask or (tool and tool.needs_approval)) or was_asked(job)
 
 
@@ -51,8 +51,8 @@ class Inquiry:
     def __init__(self, batch: Batch, job: Job) -> None:
         self._batch = batch
         self._job = job
-        self._host = batch.setup.host
-        self._desk = desk_at(self._host.store, batch.setup.backend.forms)
+        self._config = batch.setup.config
+        self._desk = desk_at(self._config.store, batch.setup.backend.forms)
         self._asking: Future[None] | None = None
         self._question: Question | None = None
         self._answer: Answer | None = None
@@ -66,11 +66,11 @@ class Inquiry:
         if reason is None and not was_asked(job):  # a question, once put, is not got round
             return
         if job.confirmed:  # no one is asked about a message that may yet break off
-            await until(job.confirmed)
+            await wait_done(job.confirmed)
             if job.entry.number not in job.confirmed.result():
                 raise Refused(Outcome.skipped("the message did not arrive whole"))
         self._asking = self._desk.soon(self._ask, reason or "")
-        await until(self._asking)
+        await wait_done(self._asking)
         with _refusing_on_failure():
             self._asking.result()
         if job.outcome:
@@ -90,7 +90,7 @@ class Inquiry:
             return None
         if not self._question:  # the worker that had started the call has taken that back
             return Outcome.skipped(_USED)
-        await outlast(using := self._desk.soon(self._rounds.use), self._job.interrupt)
+        await wait_shielded(using := self._desk.soon(self._rounds.use), self._job.interrupt)
         if using.exception():
             return Outcome.skipped("the use of its approval could not be stored")
         if not using.result():
@@ -101,36 +101,36 @@ class Inquiry:
         """The call has its outcome. Leave no question open that no run will come back for."""
         job, setup = self._job, self._batch.setup
         if self._asking:
-            await outlast(self._asking)
+            await wait_shielded(self._asking)
         # A task that is cancelled, as by SIGTERM, gives its caller no result: like a crash.
         is_wish = setup.recorder.cancelled.done() or (setup.cancel and setup.cancel.is_set())
         will_resume = outcome.status == "pending" or (outcome.kind == CANCELLED and not is_wish)
         is_open = not self._answer and (self._question or was_asked(job))
         if is_open and not (job.journal and will_resume):
-            await outlast(self._desk.soon(self._withdraw, "its call has ended"))
+            await wait_shielded(self._desk.soon(self._withdraw, "its call has ended"))
         if self._question:
             job.entry.approval = _logged(self._question, self._answer)
 
     async def _wait(self, question: Question) -> None:
-        job, approval, seconds = self._job, question.approval, self._host.settings.approval_wait
+        job, approval, seconds = self._job, question.approval, self._config.settings.approval_wait
         how = approval.url or f"toolsched approve {approval.id}"
         self._batch.setup.recorder.warn(f"{job.entry} waits for approval: {how}")
         answer = self._desk.watch(question)
         try:
-            if self._host.on_question:
-                self._host.on_question(approval, answer)
-            with (self._batch.setup.patience or Patience(seconds)).spending() as left:
-                is_answered = await until(answer, left)
+            if self._config.on_question:
+                self._config.on_question(approval, answer)
+            with (self._batch.setup.patience or WaitBudget(seconds)).spending() as left:
+                is_answered = await wait_done(answer, left)
             if not is_answered:
                 if job.journal:
                     with self._batch.parked(job, Outcome.pending(approval)):
-                        await until(answer)
+                        await wait_done(answer)
                 else:  # someone may yet have been first
-                    await outlast(self._desk.soon(self._withdraw, _too_late(seconds)))
+                    await wait_shielded(self._desk.soon(self._withdraw, _too_late(seconds)))
                     return
             self._answer = answer.result()
         finally:
-            await until(self._desk.unwatch(answer), _IDLE_SECONDS)
+            await wait_done(self._desk.unwatch(answer), _IDLE_SECONDS)
 
     def _exactly(self) -> str:
         """All that an approval is for: the arguments as given, and what the check made of them."""
@@ -143,7 +143,7 @@ class Inquiry:
     def _refusal(self) -> Outcome | None:
         if not self._question:  # another worker has started the call, and its record will say so
             return None
-        answer = self._answer or withdrawal(_too_late(self._host.settings.approval_wait))
+        answer = self._answer or withdrawal(_too_late(self._config.settings.approval_wait))
         self._job.entry.approval = _logged(self._question, answer)
         if answer.decision == "approved":
             return None
@@ -164,14 +164,14 @@ class Inquiry:
         if not job.journal:
             self._question = self._desk.ask(self._worded(new_id(), reason), warn)
             return
-        rounds = self._rounds = Rounds(self._host.store, job.journal, job.position)
+        rounds = self._rounds = Rounds(self._config.store, job.journal, job.position)
         while True:
             id_, is_good = rounds.join(arguments)
-            if id_ and is_good and not _is_withdrawn(Ledger(self._host.store).answer(id_)):
+            if id_ and is_good and not _is_withdrawn(Ledger(self._config.store).answer(id_)):
                 self._question = self._desk.ask(self._worded(id_, reason), warn)
                 self._answer = self._desk.look(self._question)
                 return
-            if not job.conduct.repeatable and rounds.has_begun():
+            if not job.traits.repeatable and rounds.has_begun():
                 return
             rounds.advance()
             if id_:
@@ -182,16 +182,16 @@ class Inquiry:
             self._answer = self._desk.look(self._question, withdrawal(reason))
         elif journal := self._job.journal:
             with suppress(StoreError):
-                for id_ in Rounds(self._host.store, journal, self._job.position).ids():
+                for id_ in Rounds(self._config.store, journal, self._job.position).ids():
                     self._desk.withdraw(id_, reason)
 
     def _worded(self, id_: str, reason: str) -> Question:
         job, setup, journal = self._job, self._batch.setup, self._job.journal
         assert job.keywords is not None
         arguments = legible(job.keywords, job.call.arguments)
-        if secrets := secrets_of(job.conduct.tool):
+        if secrets := secrets_of(job.traits.tool):
             arguments = secrets.mask(arguments, set())
-        arguments, reason, cut = setup.lane.for_a_person(job.entry, to_json(arguments), reason)
+        arguments, reason, cut = setup.writer.for_a_person(job.entry, to_json(arguments), reason)
         approval = Approval(
             id=id_,
             scope=setup.scope.name,
@@ -203,7 +203,7 @@ class Inquiry:
             asked=now(),
             cut=cut,
         )
-        seconds = min(self._host.settings.approval_wait + _MARGIN_SECONDS, _LONGEST_SECONDS)
+        seconds = min(self._config.settings.approval_wait + _MARGIN_SECONDS, _LONGEST_SECONDS)
         return Question(
             approval=approval,
             expires=None if journal else approval.asked + timedelta(seconds=seconds),
@@ -214,14 +214,14 @@ class Inquiry:
 
 async def _reason(job: Job) -> str | None:
     """Why a person must be asked, or `None`. A rule that fails asks."""
-    tool = job.conduct.tool
+    tool = job.traits.tool
     assert tool
     rule = tool.needs_approval
     verdict: Any = rule
     if callable(rule):
         try:
             arguments = deepcopy(with_defaults(tool, job.keywords or {}))
-            verdict = rule(arguments) if is_async(rule) else await in_thread(rule, arguments)
+            verdict = rule(arguments) if is_async(rule) else await run_in_thread(rule, arguments)
             verdict = await verdict if inspect.isawaitable(verdict) else verdict
             verdict = verdict.reason or True if isinstance(verdict, Ask) else verdict or False
         except asyncio.CancelledError:

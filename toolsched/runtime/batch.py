@@ -21,16 +21,16 @@ from toolsched.core.admission import Admission, Moves, Phase
 from toolsched.core.calls import Outcome, Request
 from toolsched.core.claims import Access
 from toolsched.core.edges import Edges
-from toolsched.runlog.entry import Cause, Entry
-from toolsched.runlog.lane import Lane
-from toolsched.runtime.host import Host
+from toolsched.runlog.entry import Cause, LogEntry
+from toolsched.runlog.results import ResultWriter
+from toolsched.runtime.config import Config
 from toolsched.runtime.job import CANCELLED, Job, Refused, Stage, new_job
-from toolsched.runtime.patience import Patience
 from toolsched.runtime.protocols import Backend, Leases, Recorder
 from toolsched.runtime.scope import Scope
+from toolsched.runtime.wait_budget import WaitBudget
 from toolsched.runtime.waits import Wait, Waits, behind
-from toolsched.threads import despite_cancellation, finished, pending, ring
-from toolsched.tools.toolbox import Conduct
+from toolsched.threads import done_future, new_future, set_done, shielded
+from toolsched.tools.toolbox import Traits
 
 # A cancelled batch of 100,000 calls should not spend minutes on showing that they were skipped.
 _SHOW_SKIPS_SECONDS = 2
@@ -42,15 +42,15 @@ _FEW = 100
 class Setup:
     """Shared by a batch and the batches of its programs. `carry` takes a job through its stages."""
 
-    host: Host
-    lane: Lane
+    config: Config
+    writer: ResultWriter
     recorder: Recorder
     backend: Backend
     scope: Scope
     leases: Leases
     carry: Callable[["Batch", Job], Coroutine[Any, Any, None]]
     cancel: threading.Event | None = None
-    patience: Patience | None = None  # calls that are submitted one by one share none
+    patience: WaitBudget | None = None  # calls that are submitted one by one share none
 
 
 class Batch:
@@ -59,12 +59,12 @@ class Batch:
     def __init__(self, setup: Setup, *, is_open_ended: bool = False) -> None:
         self.setup = setup
         self.stopper: Outcome | None = None  # that of the call that ended the turn
-        self.cancelled: Future[None] = pending()
-        self.idle: Future[None] = finished()  # a new one for each spell of work
-        self.closed: Future[None] = pending()  # by its owner, who will add no more
+        self.cancelled: Future[None] = new_future()
+        self.idle: Future[None] = done_future()  # a new one for each spell of work
+        self.closed: Future[None] = new_future()  # by its owner, who will add no more
         self._is_open_ended = is_open_ended
         self._lock = threading.RLock()
-        self._admission: Admission[Job] = Admission(setup.host.settings.max_concurrency)
+        self._admission: Admission[Job] = Admission(setup.config.settings.max_concurrency)
         self._why_stopped: Outcome | None = None
         self._unsettled: dict[Job, None] = {}
         self._parked: dict[Job, Outcome] = {}
@@ -72,15 +72,15 @@ class Batch:
         self._edges: Edges[Job] = Edges()
         self._stale_edges = 0
         self._waits = Waits(self._foremost)
-        self._last_barrier: Entry | None = None
+        self._last_barrier: LogEntry | None = None
         self._cancelled_at = math.inf
         self._warned_at = -math.inf
 
     def job(self, request: Request, context: Any, parent: Job | None = None) -> Job:
-        number = next(self.setup.lane.numbers)
-        job = new_job(self.setup.host.toolbox, request, number, context, parent)
+        number = next(self.setup.writer.numbers)
+        job = new_job(self.setup.config.toolbox, request, number, context, parent)
         job.entry.scope = self.setup.scope.name
-        self.setup.recorder.expect(job.conduct.tool.name if job.conduct.tool else None)
+        self.setup.recorder.expect(job.traits.tool.name if job.traits.tool else None)
         return job
 
     def add(self, *jobs: Job) -> None:
@@ -88,15 +88,15 @@ class Batch:
         loop = asyncio.get_running_loop()
         with self._lock:
             if jobs and not self._tasks:
-                self.idle = pending()
+                self.idle = new_future()
             self._tasks += len(jobs)
             for job in jobs:
-                is_by_argument = job.conduct.has_claims or job.conduct.is_provisional
+                is_by_argument = job.traits.has_claims or job.traits.is_provisional
                 if job.foregone or job.sources or not is_by_argument:
                     job.access = _access_without_arguments(job)
                 job.cancelled, job.variables = loop.create_future(), contextvars.copy_context()
                 self._unsettled[job] = None
-                self._writers += job.conduct.exclusive
+                self._writers += job.traits.exclusive
                 job.task = _Task(self, job)
                 job.task.add_done_callback(self._task_ended)
                 self._apply(self._admission.submit(job, job.access, job.needs))
@@ -141,7 +141,7 @@ class Batch:
 
     async def finish(self) -> None:
         """Wait for every job's result. Cancelling this cancels the batch, and still waits."""
-        await despite_cancellation(self.idle, self.cancel)
+        await shielded(self.idle, self.cancel)
 
     # What a job's own task asks.
 
@@ -178,10 +178,10 @@ class Batch:
             job.access = access
             self._apply(self._admission.place(job, access))
 
-    def reclassify(self, job: Job, conduct: Conduct) -> None:
+    def reclassify(self, job: Job, traits: Traits) -> None:
         with self._lock:
-            self._writers += conduct.exclusive - job.conduct.exclusive
-            job.conduct, job.entry.why = conduct, conduct.why
+            self._writers += traits.exclusive - job.traits.exclusive
+            job.traits, job.entry.why = traits, traits.why
 
     def unseat(self, job: Job) -> None:
         with self._lock:
@@ -217,7 +217,7 @@ class Batch:
     def settle(self, job: Job, outcome: Outcome) -> None:
         with self._lock:
             del self._unsettled[job]
-            self._writers -= job.conduct.exclusive
+            self._writers -= job.traits.exclusive
             if outcome.stops:
                 self.stopper = outcome
                 self._admission.begin(job)  # one that was resumed has not, and is no skip
@@ -228,7 +228,7 @@ class Batch:
 
     def _cause(self, job: Job, phase: Phase) -> Cause | None:
         if phase is Phase.SEATED:
-            return Cause(f"its batch runs {self.setup.host.settings.max_concurrency} at a time")
+            return Cause(f"its batch runs {self.setup.config.settings.max_concurrency} at a time")
         if phase is Phase.DUE or not job.upstream:
             barrier = self._last_barrier
             is_behind = barrier and not (barrier.ended and barrier.ended < job.entry.arrived)
@@ -238,14 +238,14 @@ class Batch:
         return behind(last, job.contested.get(last))
 
     def _show_wait(self, job: Job, cause: Cause) -> bool:
-        is_unshaped = self.setup.host.shapers or job.entry.secrets
+        is_unshaped = self.setup.config.shapers or job.entry.secrets
         return self.setup.recorder.waiting(
             job.as_task(), Cause(cause.text) if is_unshaped else cause
         )
 
-    def _foremost(self) -> list[Entry]:
+    def _foremost(self) -> list[LogEntry]:
         with self._lock:
-            most = self.setup.host.settings.max_concurrency + _FEW
+            most = self.setup.config.settings.max_concurrency + _FEW
             return [job.entry for job in islice(self._unsettled, most)]
 
     def _apply(self, moves: Moves[Job], skipped: Outcome | None = None) -> None:
@@ -263,7 +263,7 @@ class Batch:
             job.conclude(outcome)
         for job in moves.advanced:
             if job.bell:
-                ring(job.bell)
+                set_done(job.bell)
         if self._parked and len(self._parked) == len(self._admission.unblocked):
             parked, self._parked = self._parked, {}
             for job, outcome in parked.items():
@@ -303,5 +303,5 @@ class _Task(asyncio.Task[None]):
 
 
 def _access_without_arguments(job: Job) -> Access:
-    will_touch_nothing = job.foregone and job.conduct.has_claims
-    return Access() if will_touch_nothing else job.conduct.access(None)
+    will_touch_nothing = job.foregone and job.traits.has_claims
+    return Access() if will_touch_nothing else job.traits.access(None)

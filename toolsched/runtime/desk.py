@@ -20,11 +20,18 @@ from weakref import WeakValueDictionary
 
 from toolsched.core.approvals import Answer, Approval, Question, first
 from toolsched.core.errors import ApprovalError, ServerError, StoreError
-from toolsched.core.text import label
 from toolsched.runlog.ledger import ID, Ledger
 from toolsched.runtime.protocols import Form, Forms
 from toolsched.spill.store import Store
-from toolsched.threads import PerProcess, finished, in_background, in_thread, pending, until
+from toolsched.threads import (
+    PerProcess,
+    done_future,
+    new_future,
+    run_in_background,
+    run_in_thread,
+    wait_done,
+)
+from toolsched.values.text import label
 
 logger = logging.getLogger("toolsched")
 
@@ -50,8 +57,8 @@ class Desk:
         self._turns = asyncio.Semaphore(_WIDTH)
         self._lock = threading.Lock()
         self._waiting: dict[Future[Answer], Question] = {}
-        self._is_empty: Future[None] = finished()
-        self._looking: Future[None] = finished()
+        self._is_empty: Future[None] = done_future()
+        self._looking: Future[None] = done_future()
 
     # For a person.
 
@@ -170,17 +177,17 @@ class Desk:
 
         async def in_turn() -> T:
             async with self._turns:
-                return await in_thread(work, *args)
+                return await run_in_thread(work, *args)
 
-        return in_background(in_turn(), contextvars.copy_context())
+        return run_in_background(in_turn(), contextvars.copy_context())
 
     def watch(self, question: Question) -> Future[Answer]:
         """The future is cancelled if the call stops waiting."""
         answer: Future[Answer] = Future()
         with self._lock:
             if not self._waiting:
-                self._is_empty = pending()
-                self._looking = in_background(self._keep(self._is_empty), contextvars.Context())
+                self._is_empty = new_future()
+                self._looking = run_in_background(self._keep(self._is_empty), contextvars.Context())
             self._waiting[answer] = question
         return answer
 
@@ -190,7 +197,7 @@ class Desk:
             del self._waiting[answer]
             answer.cancel()
             if self._waiting:
-                return finished()
+                return done_future()
             self._is_empty.set_result(None)
             return self._looking
 
@@ -225,10 +232,10 @@ class Desk:
         return self._forms.find(id_) if self._forms else None
 
     async def _keep(self, is_empty: Future[None]) -> None:
-        while not await until(is_empty, _LOOK_SECONDS):
-            looks = [self.soon(self._pass_on, each) for each in await in_thread(self._closed)]
+        while not await wait_done(is_empty, _LOOK_SECONDS):
+            looks = [self.soon(self._pass_on, each) for each in await run_in_thread(self._closed)]
             for look in looks:
-                await until(look)
+                await wait_done(look)
 
     def _closed(self) -> list[Question]:
         """The awaited questions that have been closed in either place."""

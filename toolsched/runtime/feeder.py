@@ -11,8 +11,8 @@ from toolsched.runlog.resume import Journal
 from toolsched.runtime.batch import Batch
 from toolsched.runtime.job import Job, link_jobs, resume
 from toolsched.runtime.stream import MessageStream
-from toolsched.threads import in_thread, pending, ring
-from toolsched.tools.toolbox import Conduct
+from toolsched.threads import new_future, run_in_thread, set_done
+from toolsched.tools.toolbox import Traits
 
 
 class StreamFeeder:
@@ -27,14 +27,14 @@ class StreamFeeder:
         self._journal = journal
         self._references = references
         self._early: list[Job] = []
-        self._confirmed: Future[set[int]] = pending()
+        self._confirmed: Future[set[int]] = new_future()
 
     async def feed(self, stream: MessageStream) -> tuple[Message, list[Job]]:
         """The checked message, and a job for each of its requests."""
         reading = asyncio.create_task(self._read(stream))
         is_over: asyncio.Future[None] = reading.get_loop().create_future()
-        reading.add_done_callback(lambda _: ring(is_over))
-        self._batch.cancelled.add_done_callback(lambda _: ring(is_over))
+        reading.add_done_callback(lambda _: set_done(is_over))
+        self._batch.cancelled.add_done_callback(lambda _: set_done(is_over))
         try:
             await is_over
         finally:  # a cancelled task too leaves every call that has arrived answered in the log
@@ -46,31 +46,31 @@ class StreamFeeder:
 
     async def _read(self, stream: MessageStream) -> None:
         # A batch that resumes has its reads' results, from before the writes that followed them.
-        is_held = bool(self._journal and await in_thread(self._journal.exists))
+        is_held = bool(self._journal and await run_in_thread(self._journal.exists))
         async for request in stream:
             # A read behind a held call must see what that call does.
-            conduct = None if is_held else self._conduct_if_early(request)
-            is_held = conduct is None
-            if conduct:
+            traits = None if is_held else self._traits_if_early(request)
+            is_held = traits is None
+            if traits:
                 job = self._batch.job(request, self._context)
-                job.conduct, job.entry.why = conduct, conduct.why
+                job.traits, job.entry.why = traits, traits.why
                 job.sources = [] if self._references else None
                 job.confirmed = self._confirmed
                 self._early.append(job)
                 self._batch.add(job)
 
-    def _conduct_if_early(self, request: Request) -> Conduct | None:
+    def _traits_if_early(self, request: Request) -> Traits | None:
         """Only what is harmless if the message never arrives whole, and needs no other call."""
         graph = link([request.call], references=self._references)
-        host = self._batch.setup.host
+        config = self._batch.setup.config
         if graph.faults or graph.needs[0]:
             return None
-        if host.before_call:  # which may yet change the arguments that its hints rest on
-            conduct = host.toolbox.conduct(request.call)
+        if config.before_call:  # which may yet change the arguments that its hints rest on
+            traits = config.toolbox.traits(request.call)
         else:
-            conduct = host.toolbox.foreseen(request.call, references=self._references)
-        is_harmless = conduct.read_only and (conduct.repeatable or not self._journal)
-        return conduct if is_harmless and not conduct.is_provisional else None
+            traits = config.toolbox.foreseen(request.call, references=self._references)
+        is_harmless = traits.read_only and (traits.repeatable or not self._journal)
+        return traits if is_harmless and not traits.is_provisional else None
 
     async def _add_the_rest(self, stream: MessageStream) -> tuple[Message, list[Job]]:
         message, standing = stream.finish()

@@ -13,13 +13,13 @@ from toolsched.core.approvals import Ask
 from toolsched.core.calls import Call, Outcome, Request, Result
 from toolsched.core.claims import Access, Key
 from toolsched.core.graph import Graph
-from toolsched.core.masking import masked
-from toolsched.core.references import Source
-from toolsched.runlog.entry import Entry
+from toolsched.runlog.entry import LogEntry
 from toolsched.runlog.resume import Journal
 from toolsched.runtime.protocols import Task
-from toolsched.threads import in_thread, on_loop, ring
-from toolsched.tools.toolbox import Conduct, Toolbox
+from toolsched.threads import call_on_loop, run_in_thread, set_done
+from toolsched.tools.toolbox import Toolbox, Traits
+from toolsched.values.masking import masked
+from toolsched.values.references import Source
 
 CANCELLED = "the batch was cancelled"
 
@@ -47,8 +47,8 @@ class Refused(Exception):
 @dataclass(slots=True, eq=False)
 class Job:
     call: Call
-    conduct: Conduct
-    entry: Entry
+    traits: Traits
+    entry: LogEntry
     asked: Call  # as it was written, which is how a resume record knows it
     context: Any  # for a parameter that is annotated `ToolContext`
 
@@ -56,8 +56,8 @@ class Job:
     position: int = 0
     needs: Sequence["Job"] = ()
     sources: Sequence["Job"] | None = None  # None where references are plain data
-    upstream: Sequence[Entry] = ()
-    contested: Mapping[Entry, Key] = field(default_factory=dict)  # by conflicting call
+    upstream: Sequence[LogEntry] = ()
+    contested: Mapping[LogEntry, Key] = field(default_factory=dict)  # by conflicting call
     journal: Journal | None = None
     confirmed: Future[set[int]] | None = None  # if it began early: the numbers that stand
     foregone: Outcome | None = None  # how it will end once its turn comes, if that is known
@@ -89,21 +89,21 @@ class Job:
                 outcome = replace(outcome, text=masked(outcome.text, self.entry.secrets))
             if self.stopper:
                 outcome = replace(outcome, stops=True, last_word=self.stopper.text)
-            elif self.conduct.stops and outcome.status == "ok":
+            elif self.traits.stops and outcome.status == "ok":
                 outcome = replace(outcome, stops=True)
             self.outcome = outcome
             if self.stage < Stage.RUN:
-                on_loop(self.cancelled.get_loop(), self._end_its_wait)
+                call_on_loop(self.cancelled.get_loop(), self._end_its_wait)
         return self.outcome
 
     def as_task(self) -> Task:
-        tool, entry = self.conduct.tool, self.entry
+        tool, entry = self.traits.tool, self.entry
         tags = tool.tags if tool else ()
-        return Task(entry, bool(tool), entry.scope, self.conduct.exclusive, tags, self.upstream)
+        return Task(entry, bool(tool), entry.scope, self.traits.exclusive, tags, self.upstream)
 
     def interrupt(self) -> None:
         """Tell a call that is running to stop."""
-        ring(self.cancelled)
+        set_done(self.cancelled)
 
     def forget(self) -> None:
         """Let go of the values. Prefect's contexts keep a job alive well past its batch."""
@@ -124,21 +124,21 @@ def new_job(
     toolbox: Toolbox, request: Request, number: int, context: Any, parent: Job | None
 ) -> Job:
     call = request.call
-    conduct = toolbox.conduct(call, request.tool)
-    tool = conduct.tool
+    traits = toolbox.traits(call, request.tool)
+    tool = traits.tool
     if request.freeform is not None:
         names = list(tool.parameters.get("properties", ())) if tool else []
         call = call.model_copy(update={"arguments": {(names or ["input"])[0]: request.freeform}})
-    entry = Entry(
+    entry = LogEntry(
         number=number,
         id=call.id,
         tool=tool.name if tool else call.name,
         parent=parent.entry if parent else None,
         spill=tool.spill if tool else True,
         task_run_id=uuid4(),
-        why=conduct.why,
+        why=traits.why,
     )
-    job = Job(call, conduct, entry, call, context)
+    job = Job(call, traits, entry, call, context)
     if not tool:
         job.foregone = Outcome.error(toolbox.unknown(call.name), "UnknownTool")
     elif request.fault:
@@ -164,14 +164,14 @@ def link_jobs(
 def _is_repeatable(job: Job) -> bool | None:
     """`None` if it rests on arguments that are not final yet."""
     is_said = job.call.hints and job.call.hints.repeatable is not None
-    is_open = job.conduct.is_provisional and not (job.sources or is_said)
-    return None if is_open else job.conduct.repeatable
+    is_open = job.traits.is_provisional and not (job.sources or is_said)
+    return None if is_open else job.traits.repeatable
 
 
 async def resume(jobs: Sequence[Job], journal: Journal, begun: Container[int] = ()) -> None:
     """Put the jobs on the batch's record, and give them the outcomes that it has."""
     calls, repeatable = [job.asked for job in jobs], [_is_repeatable(job) for job in jobs]
-    recalled = await in_thread(journal.open, calls, repeatable)
+    recalled = await run_in_thread(journal.open, calls, repeatable)
     ended = [job for job in jobs if job.outcome]
     for position, job in enumerate(jobs):
         job.journal, job.position = journal, position
@@ -179,4 +179,4 @@ async def resume(jobs: Sequence[Job], journal: Journal, begun: Container[int] = 
             job.foregone, job.entry.is_resumed = recalled[position], True
     for job in ended:
         assert job.outcome
-        await in_thread(journal.finish, job.position, job.outcome)
+        await run_in_thread(journal.finish, job.position, job.outcome)

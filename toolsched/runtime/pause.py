@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
-from toolsched.threads import notify, ring
+from toolsched.threads import call_soon, set_done
 
 
 class Pause:
@@ -24,7 +24,7 @@ class Pause:
     async def is_over(self) -> None:
         while self.is_on:
             changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            with self._listening(partial(ring, changed)):
+            with self._listening(partial(set_done, changed)):
                 if self.is_on:
                     await changed
 
@@ -39,7 +39,7 @@ class Pause:
 
         try:
             async with asyncio.timeout(None) as limit:
-                with self._listening(partial(notify, loop, cut)):
+                with self._listening(partial(call_soon, loop, cut)):
                     cut()
                     yield limit
         except TimeoutError:

@@ -8,9 +8,9 @@ from typing import Any
 from toolsched.core.calls import Outcome
 from toolsched.runtime.batch import Batch
 from toolsched.runtime.job import CANCELLED, Job
+from toolsched.runtime.permits import Permits
 from toolsched.runtime.program import run_program
-from toolsched.runtime.seat import Seat
-from toolsched.threads import outlast, ring, until
+from toolsched.threads import set_done, wait_done, wait_shielded
 from toolsched.tools.attempt import Attempt
 from toolsched.tools.tool import supplied_arguments
 
@@ -18,14 +18,17 @@ _CLEANUP_SECONDS = 0.5
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 2.0
 
 
-async def perform(batch: Batch, job: Job, seat: Seat) -> Outcome:
-    tool, setup = job.conduct.tool, batch.setup
+async def perform(batch: Batch, job: Job, permits: Permits) -> Outcome:
+    tool, setup = job.traits.tool, batch.setup
     assert tool
-    retries, grace = tool.retries if job.conduct.repeatable else 0, setup.host.settings.grace_period
+    retries, grace = (
+        tool.retries if job.traits.repeatable else 0,
+        setup.config.settings.grace_period,
+    )
     for retry in range(retries + 1):
         assert job.keywords is not None
         keywords = job.keywords | supplied_arguments(tool, job.context)
-        if hold := seat.hold:
+        if hold := permits.hold:
             attempt = hold.as_parent(partial(Attempt, tool.fn, keywords))
             hold.keep(attempt.ended)
         else:
@@ -33,12 +36,12 @@ async def perform(batch: Batch, job: Job, seat: Seat) -> Outcome:
         outcome = await _outcome_of(attempt, job, tool.timeout, grace, is_program=not hold)
         if outcome.status == "ok" or retry == retries:
             break
-        await until(job.cancelled, min(_FIRST_BACKOFF * 2**retry, _LONGEST_BACKOFF))
-        if job.conduct.exclusive:  # it must not overlap even its own earlier attempt
+        await wait_done(job.cancelled, min(_FIRST_BACKOFF * 2**retry, _LONGEST_BACKOFF))
+        if job.traits.exclusive:  # it must not overlap even its own earlier attempt
             await _first(asyncio.wrap_future(attempt.ended), job, grace)
             if not attempt.ended.done():
                 break
-        if job.cancelled.done() or await seat.start_attempt():
+        if job.cancelled.done() or await permits.start_attempt():
             break
         setup.recorder.count_another_attempt()
     return outcome
@@ -54,16 +57,16 @@ async def _outcome_of(
     # The message lets a tool tell a timeout from a cancel.
     is_unfinished = attempt.outcome.cancel(None if job.cancelled.done() else TimeoutError)
     if is_unfinished and is_program:  # it ends once its sub-calls, cancelled too, have settled
-        await outlast(attempt.outcome)
+        await wait_shielded(attempt.outcome)
     elif is_unfinished:
-        await until(attempt.outcome, _CLEANUP_SECONDS)
+        await wait_done(attempt.outcome, _CLEANUP_SECONDS)
     elif not attempt.outcome.cancelled():
         return attempt.outcome.result()
     if is_unfinished and is_rendering and not job.cancelled.done():
         what = "the call ran to its end, but its value could not be turned into text in time."
         cut = Outcome.error(what, "RenderTimeout")
     elif is_unfinished and not job.cancelled.done():
-        advice = "" if job.conduct.read_only else " It may have taken effect."
+        advice = "" if job.traits.read_only else " It may have taken effect."
         cut = Outcome.error(f"the call timed out after {timeout:g} s.{advice}", "TimeoutError")
     else:
         cut = Outcome.interrupted(CANCELLED)
@@ -75,12 +78,12 @@ async def _first(work: asyncio.Future[Any], job: Job, timeout: float | None) -> 
     bell: asyncio.Future[None] = work.get_loop().create_future()
 
     def wake(_: object) -> None:
-        ring(bell)
+        set_done(bell)
 
     work.add_done_callback(wake)
     job.cancelled.add_done_callback(wake)
     try:
-        await (bell if timeout is None else until(bell, timeout))
+        await (bell if timeout is None else wait_done(bell, timeout))
     except asyncio.CancelledError:  # by a loop that is closing
         job.interrupt()
     job.cancelled.remove_done_callback(wake)

@@ -13,14 +13,14 @@ from typing import Any
 
 from toolsched.core.approvals import Ask
 from toolsched.core.calls import Call, Outcome
-from toolsched.core.references import BadArguments, Source, resolve
-from toolsched.core.text import describe, label, to_json
-from toolsched.runtime.host import Host
+from toolsched.runtime.config import Config
 from toolsched.runtime.job import Job, Refused
-from toolsched.threads import in_thread, is_async
+from toolsched.threads import is_async, run_in_thread
 from toolsched.tools.secrets import revealed
 from toolsched.tools.tool import checked_arguments, declared_arguments, secrets_of
 from toolsched.tools.view import is_same, json_form, with_edits
+from toolsched.values.references import BadArguments, Source, resolve
+from toolsched.values.text import describe, label, to_json
 
 
 def resolve_references(job: Job) -> None:
@@ -39,37 +39,39 @@ def resolve_references(job: Job) -> None:
         job.call = job.call.model_copy(update={"arguments": arguments})
 
 
-async def check(job: Job, host: Host) -> None:
+async def check(job: Job, config: Config) -> None:
     """Leave `job.keywords` with what the tool will get, once the host has had its say."""
-    if not host.before_call:
+    if not config.before_call:
         _check_arguments(job)
         return
     with suppress(Refused):  # the host may yet mend them
         _check_arguments(job)
     checked, job.keywords = job.keywords, None
     if checked is None:
-        arguments = await _ask_the_host(job, host, job.call.arguments)
+        arguments = await _ask_the_host(job, config, job.call.arguments)
     else:
         shown = json_form(checked)
-        edited = await _ask_the_host(job, host, deepcopy(shown))
+        edited = await _ask_the_host(job, config, deepcopy(shown))
         if is_same(shown, edited):
             job.keywords = checked
             return
-        assert job.conduct.tool
+        assert job.traits.tool
         with _blaming_the_call(job):
-            written = declared_arguments(job.conduct.tool, job.call.arguments)
+            written = declared_arguments(job.traits.tool, job.call.arguments)
             arguments = with_edits(written, checked, shown, edited)
     job.call = job.call.model_copy(update={"arguments": arguments})
     _check_arguments(job)
 
 
-async def _ask_the_host(job: Job, host: Host, arguments: dict[str, Any]) -> dict[str, Any]:
+async def _ask_the_host(job: Job, config: Config, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments as `before_call` leaves them. A hook that fails denies the call."""
-    assert host.before_call
+    assert config.before_call
     asked = job.call.model_copy(update={"name": job.entry.tool, "arguments": arguments})
-    hook = partial(host.before_call, asked, **dict.fromkeys(host.context_parameters, job.context))
+    hook = partial(
+        config.before_call, asked, **dict.fromkeys(config.context_parameters, job.context)
+    )
     try:
-        answer: Any = hook() if is_async(host.before_call) else await in_thread(hook)
+        answer: Any = hook() if is_async(config.before_call) else await run_in_thread(hook)
         answer = await answer if inspect.isawaitable(answer) else answer
     except asyncio.CancelledError:
         raise
@@ -92,7 +94,7 @@ async def _ask_the_host(job: Job, host: Host, arguments: dict[str, Any]) -> dict
 
 
 def _check_arguments(job: Job) -> None:
-    tool = job.conduct.tool
+    tool = job.traits.tool
     assert tool
     with _blaming_the_call(job):
         _without_secrets(job)  # so that they are known, should the check quote one
@@ -111,7 +113,7 @@ def logged_arguments(job: Job) -> str:
 
 def _without_secrets(job: Job) -> Any:
     """The entry learns the secrets, so that no text of the call quotes them."""
-    if not (secrets := secrets_of(job.conduct.tool)):
+    if not (secrets := secrets_of(job.traits.tool)):
         return job.call.arguments
     found: set[str] = set()
     arguments = secrets.mask(job.call.arguments, found)

@@ -44,10 +44,10 @@ class _SubCalls:
 
 async def run_program(setup: Setup, job: Job, /, **keywords: Any) -> Any:
     """However the program ends, no sub-call starts afterwards, and the running ones settle."""
-    assert job.conduct.tool
+    assert job.traits.tool
     batch = Batch(setup)
     try:
-        return await job.conduct.tool.fn(_SubCalls(job, batch), **keywords)
+        return await job.traits.tool.fn(_SubCalls(job, batch), **keywords)
     except asyncio.CancelledError:
         batch.cancel()
         raise

@@ -9,12 +9,12 @@ from uuid import UUID
 
 from toolsched.core.approvals import Answer, Question
 from toolsched.core.calls import Outcome, Status
-from toolsched.core.heading import Heading
 from toolsched.runlog.durable import Publisher
-from toolsched.runlog.entry import Cause, Entry
+from toolsched.runlog.entry import Cause, LogEntry
+from toolsched.runlog.labels import RunLabels
 from toolsched.runtime.pause import Pause
 from toolsched.spill.store import Store
-from toolsched.threads import finished
+from toolsched.threads import done_future
 
 Ending = Literal["Completed", "Failed", "Cancelled"]
 
@@ -23,12 +23,12 @@ Ending = Literal["Completed", "Failed", "Cancelled"]
 class Task:
     """A call as a recorder shows it."""
 
-    entry: Entry
+    entry: LogEntry
     is_known: bool  # whether its tool is one of the scheduler's, and not a model's invention
     scope: str | None
     exclusive: bool
     tags: tuple[str, ...]
-    upstream: Sequence[Entry]
+    upstream: Sequence[LogEntry]
 
 
 class Recorder(Publisher, Protocol):
@@ -102,7 +102,7 @@ class Leases(Protocol):
         """The future is done when what only this run needed has been given back, or cannot be."""
 
 
-class Allowance(NamedTuple):
+class RateStatus(NamedTuple):
     is_free: bool
     seconds: float  # until the next token is to be expected
 
@@ -110,9 +110,9 @@ class Allowance(NamedTuple):
 class RateLimit(Hashable, Protocol):
     """A tool's rate across processes. Its futures may hold a `ServerError`."""
 
-    def look(self) -> Future[Allowance]: ...
+    def look(self) -> Future[RateStatus]: ...
 
-    def take(self) -> Future[Allowance]:
+    def take(self) -> Future[RateStatus]:
         """If the answer `is_free`, one attempt has been counted."""
 
 
@@ -151,7 +151,7 @@ class Forms(Protocol):
 class Backend(Protocol):
     """Chosen by the settings, and ready for use."""
 
-    async def record(self, heading: Heading, inherited: Recorder | None) -> Recorder:
+    async def record(self, labels: RunLabels, inherited: Recorder | None) -> Recorder:
         """Begin a run. A forked child gives the run that it has inherited, to add to it."""
 
     def lease(self, scope: str | None) -> Leases: ...
@@ -181,4 +181,4 @@ class NoLeases:
         return False
 
     def close(self) -> Future[None]:
-        return finished()
+        return done_future()

@@ -9,7 +9,7 @@ from contextvars import Context
 from toolsched.core.calls import Outcome, Request, Result
 from toolsched.runtime.batch import Batch
 from toolsched.runtime.job import Job
-from toolsched.threads import despite_cancellation, spawn, until
+from toolsched.threads import shielded, start_thread, wait_done
 
 
 class Queue:
@@ -18,7 +18,7 @@ class Queue:
     def __init__(self, batch: Batch, context: object, check: Callable[[], None]) -> None:
         """`check` raises if the run has been cancelled."""
         self.batch = batch
-        self.is_capped = batch.setup.lane.needs_fitting()
+        self.is_capped = batch.setup.writer.needs_fitting()
         self._context = context
         self._check = check
         self._lock = threading.Lock()
@@ -45,7 +45,7 @@ class Queue:
     async def result(self, job: Job) -> Result:
         """Cancelling this cancels that call alone, and waits until it has settled."""
         answer = self._answers.pop(job)
-        result = await despite_cancellation(answer, lambda: self.batch.cancel_alone(job))
+        result = await shielded(answer, lambda: self.batch.cancel_alone(job))
         self._check()
         return result
 
@@ -60,8 +60,8 @@ class Queue:
                 share = self._share_left * len(group) / (len(group) + to_come)
                 self._share_left -= share
                 results, outcomes = zip(*group.values(), strict=True)
-                work = spawn(self.batch.setup.lane.fit, results, outcomes, share)
+                work = start_thread(self.batch.setup.writer.fit, results, outcomes, share)
                 self._fitted |= {each: (work, at) for at, each in enumerate(group)}
             work, at = self._fitted.pop(job)
-        await until(work)
+        await wait_done(work)
         return work.result()[at]

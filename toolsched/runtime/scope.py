@@ -17,11 +17,11 @@ from weakref import WeakValueDictionary
 from toolsched.core.arbiter import Arbiter, Ruling
 from toolsched.core.calls import Outcome
 from toolsched.core.claims import Access
-from toolsched.runlog.entry import Cause, Entry
+from toolsched.runlog.entry import Cause, LogEntry
 from toolsched.runtime.job import Refused
 from toolsched.runtime.protocols import Leases, NoLeases, Ticket
 from toolsched.runtime.waits import behind
-from toolsched.threads import PerProcess, pending, until
+from toolsched.threads import PerProcess, new_future, wait_done
 
 T = TypeVar("T")
 
@@ -66,8 +66,8 @@ class Hold:
     The calls that a tool starts work under its hold, and take turns only among themselves.
     """
 
-    def __init__(self, scope: Scope, leases: Leases, entry: Entry, ticket: Ticket) -> None:
-        self.ended: Future[None] = pending()
+    def __init__(self, scope: Scope, leases: Leases, entry: LogEntry, ticket: Ticket) -> None:
+        self.ended: Future[None] = new_future()
         self._entry = entry
         self._ticket = ticket
         self._keepers = 1
@@ -97,7 +97,7 @@ class Hold:
             raise Refused(Outcome.error(mistake, "ExclusiveUnderParallel"))
         with self._scope.lock:
             ruling = self._scope.arbiter.enter(self, access)
-            self._verdict = None if ruling.start else pending()
+            self._verdict = None if ruling.start else new_future()
         if self._verdict:
             _announce(ruling)
             return False
@@ -199,7 +199,7 @@ class Hold:
         self.cause()
         while not verdict.done():
             deadline = began + (patience if is_logged else min(patience, _LOG_AFTER))
-            if await until(verdict, max(deadline - time.monotonic(), _ANSWER_SECONDS)):
+            if await wait_done(verdict, max(deadline - time.monotonic(), _ANSWER_SECONDS)):
                 break
             if not (why := cause()):
                 continue

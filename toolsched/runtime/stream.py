@@ -7,13 +7,13 @@ from toolsched import formats
 from toolsched.core.calls import Reply, Request
 from toolsched.core.errors import StreamError
 from toolsched.core.graph import MAX_CALLS
-from toolsched.core.text import describe, label
 from toolsched.formats.common import Format, StreamReader, field
 from toolsched.formats.drafts import Transcript
 from toolsched.formats.endings import Ending, Kind
 from toolsched.formats.message import Message, Requests, check, identity
-from toolsched.threads import in_thread
+from toolsched.threads import run_in_thread
 from toolsched.tools.toolbox import Toolbox
+from toolsched.values.text import describe, label
 
 Events = AsyncIterable[Any] | Iterable[Any]
 
@@ -103,5 +103,5 @@ async def _each(events: Events) -> AsyncIterator[Any]:
         return
     # A sync stream blocks while it waits, and the calls that have started need the loop.
     iterator, end = iter(events), object()
-    while (event := await in_thread(next, iterator, end)) is not end:
+    while (event := await run_in_thread(next, iterator, end)) is not end:
         yield event

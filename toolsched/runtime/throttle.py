@@ -15,15 +15,15 @@ from dataclasses import dataclass, field
 from toolsched.core.calls import Outcome
 from toolsched.core.errors import ServerError
 from toolsched.runtime.job import Refused
-from toolsched.runtime.protocols import Allowance, RateLimit
-from toolsched.threads import pending, start_afresh_in_child, until
+from toolsched.runtime.protocols import RateLimit, RateStatus
+from toolsched.threads import clear_after_fork, new_future, wait_done
 
 _TURN_SECONDS = 0.25  # how long others wait for a call that is slow to use its turn
 _LOOK_SECONDS = 2  # how soon a wait notices that an operator has changed the limit
 
 
 @dataclass(eq=False)
-class _Line:
+class _RateQueue:
     lock: threading.Lock = field(default_factory=threading.Lock)
     waiting: OrderedDict["Throttle", Future[None]] = field(default_factory=OrderedDict)
     holder: "Throttle | None" = None
@@ -42,15 +42,15 @@ class _Line:
             bell.set_result(None)
 
 
-_lines: dict[object, _Line] = {}
-start_afresh_in_child(_lines)
+_lines: dict[object, _RateQueue] = {}
+clear_after_fork(_lines)
 
 
 class Throttle:
     """One call's dealings with its tool's rate. Without a `limit`, that is the process's alone."""
 
     def __init__(self, tool: str, per_second: float, limit: RateLimit | None) -> None:
-        self._line = _lines.setdefault(limit or (tool, per_second), _Line())
+        self._line = _lines.setdefault(limit or (tool, per_second), _RateQueue())
         self._limit = limit
         self._interval = 1 / per_second
         self._has_had_a_turn = False
@@ -66,12 +66,12 @@ class Throttle:
             line.hand_to(self, math.inf)
             self._has_had_a_turn = True
         if self._limit:
-            allowance = await _answer(self._limit.take())
-            if not allowance.is_free:
+            status = await _answer(self._limit.take())
+            if not status.is_free:
                 with line.lock:
-                    line.hand_to(None, self._capped(allowance.seconds))
+                    line.hand_to(None, self._capped(status.seconds))
                 return False
-            self._interval = allowance.seconds
+            self._interval = status.seconds
         with line.lock:
             line.hand_to(self, max(_TURN_SECONDS, self._interval / 4))
         return True
@@ -93,14 +93,14 @@ class Throttle:
         """Wait in line until a token is likely. A call that has lost its turn goes to the front."""
         line = self._line
         with line.lock:
-            line.waiting[self] = pending()
+            line.waiting[self] = new_future()
             line.waiting.move_to_end(self, last=not self._has_had_a_turn)
         try:
             await self._reach_the_front()
-            while self._limit and not (allowance := await _answer(self._limit.look())).is_free:
+            while self._limit and not (status := await _answer(self._limit.look())).is_free:
                 with line.lock:
                     if time.monotonic() >= line.free_at:  # or a call has taken the token meanwhile
-                        line.hand_to(None, self._capped(allowance.seconds))
+                        line.hand_to(None, self._capped(status.seconds))
                 await self._reach_the_front()
             self._has_had_a_turn = True
         finally:
@@ -121,17 +121,17 @@ class Throttle:
             with line.lock:
                 is_first = next(iter(line.waiting)) is self
                 left = line.opens_at() - time.monotonic() if is_first else math.inf
-                bell = line.waiting[self] = pending()
+                bell = line.waiting[self] = new_future()
             if left <= 0:
                 return
-            await until(bell, None if left == math.inf else left)
+            await wait_done(bell, None if left == math.inf else left)
 
     def _capped(self, seconds: float) -> float:
         return min(seconds, _LOOK_SECONDS) if self._limit else seconds
 
 
-async def _answer(asked: Future[Allowance]) -> Allowance:
-    await until(asked)
+async def _answer(asked: Future[RateStatus]) -> RateStatus:
+    await wait_done(asked)
     try:
         return asked.result()
     except ServerError as error:

@@ -12,9 +12,9 @@ from contextvars import Context
 from dataclasses import dataclass
 
 from toolsched.core.claims import Key, show
-from toolsched.core.text import label
-from toolsched.runlog.entry import Cause, Entry
-from toolsched.threads import on_loop
+from toolsched.runlog.entry import Cause, LogEntry
+from toolsched.threads import call_on_loop
+from toolsched.values.text import label
 
 _LOOK_SECONDS = 0.75  # a wait is shown once two looks in a row have found a cause
 _REPEAT_SECONDS = 10
@@ -24,7 +24,7 @@ PAUSED = Cause("the run is paused")
 
 @dataclass(slots=True)
 class Wait:
-    entry: Entry
+    entry: LogEntry
     why: Callable[[], Cause | None]
     show: Callable[[Cause], bool]  # says whether it did
     seen: Cause | None = None
@@ -35,9 +35,9 @@ class Wait:
 class Waits:
     """`foremost` gives the earliest of the batch's unsettled calls, which are the ones shown."""
 
-    def __init__(self, foremost: Callable[[], Sequence[Entry]]) -> None:
+    def __init__(self, foremost: Callable[[], Sequence[LogEntry]]) -> None:
         self._foremost = foremost
-        self._waits: dict[Entry, Wait] = {}
+        self._waits: dict[LogEntry, Wait] = {}
         self._timer: tuple[asyncio.AbstractEventLoop, asyncio.TimerHandle] | None = None
 
     @contextmanager
@@ -51,7 +51,7 @@ class Waits:
             del self._waits[wait.entry]
             if not self._waits and (timer := self._timer):
                 self._timer = None
-                on_loop(timer[0], timer[1].cancel)
+                call_on_loop(timer[0], timer[1].cancel)
             wait.entry.note_wait(time.monotonic() - began, wait.why() or wait.seen)
 
     def _look_later(self) -> None:
@@ -73,7 +73,7 @@ class Waits:
             self._look_later()
 
 
-def behind(other: Entry, key: Key | None, where: str = "") -> Cause:
+def behind(other: LogEntry, key: Key | None, where: str = "") -> Cause:
     """Without a `key` the call depends on the other. An empty one stands for everything."""
     if key is None:
         return Cause(f"it depends on {other}", call=other)

@@ -7,20 +7,20 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from toolsched.core.masking import masked
 from toolsched.runtime.batch import Setup
 from toolsched.runtime.job import Job
-from toolsched.threads import on_loop
+from toolsched.threads import call_on_loop
 from toolsched.tools.code.program import Program
 from toolsched.tools.progress import listening
 from toolsched.tools.view import json_form
+from toolsched.values.masking import masked
 
 _UNWATCHED = nullcontext()
 
 
 def watching(setup: Setup, job: Job) -> AbstractContextManager[None]:
     """The block runs the call's tool."""
-    is_watched = setup.host.on_start or setup.host.on_progress
+    is_watched = setup.config.on_start or setup.config.on_progress
     return _Watchers(setup, job).watching() if is_watched else _UNWATCHED
 
 
@@ -31,7 +31,7 @@ class _Watchers:
         shown = {"name": job.entry.tool, "arguments": json_form(job.keywords or {})}
         self._call = job.call.model_copy(update=shown)
         self._secrets = job.entry.secrets
-        self._is_program = isinstance(job.conduct.tool, Program)
+        self._is_program = isinstance(job.traits.tool, Program)
         self._setup = setup
         self._loop = asyncio.get_running_loop()
         self._unfinished: set[asyncio.Future[Any]] = set()
@@ -41,7 +41,7 @@ class _Watchers:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._tell("on_start", self._setup.host.on_start)
+        self._tell("on_start", self._setup.config.on_start)
         try:
             with nullcontext() if self._is_program else listening(self._hear):  # sub-calls tell
                 yield
@@ -49,9 +49,9 @@ class _Watchers:
             self._is_over = True  # to what an abandoned thread reports
 
     def _hear(self, done: float, total: float | None, message: str) -> None:
-        if hook := self._setup.host.on_progress:
+        if hook := self._setup.config.on_progress:
             text = masked(str(message or ""), self._secrets)
-            on_loop(self._loop, partial(self._tell, "on_progress", hook, done, total, text))
+            call_on_loop(self._loop, partial(self._tell, "on_progress", hook, done, total, text))
 
     def _tell(self, name: str, hook: Callable[..., object] | None, *told: object) -> None:
         if self._is_over or not hook:

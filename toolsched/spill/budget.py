@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from toolsched.core.calls import Result
-from toolsched.core.text import utf8
 from toolsched.spill.policy import smallest_cap
 from toolsched.spill.spiller import Bounded, Spiller
+from toolsched.values.text import utf8
 
 _SEE_FIRST = "[see the first result]"
 

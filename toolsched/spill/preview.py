@@ -3,7 +3,7 @@
 Nothing here encodes more of a huge text than it shows.
 """
 
-from toolsched.core.text import utf8
+from toolsched.values.text import utf8
 
 _WIDEST_NUMBER = 10**12 - 1
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from toolsched.threads import spawn
+from toolsched.threads import start_thread
 
 _SLOWEST_BYTES_PER_SECOND = 50_000
 
@@ -40,7 +40,7 @@ class Pulse:
                 return True
             is_quiet = time.monotonic() - self._heard >= self._timeout / 4
             if self.in_flight and is_quiet and (not pinging or pinging.done()):
-                pinging = spawn(self._listen, ping)
+                pinging = start_thread(self._listen, ping)
         return False
 
     def _listen(self, ping: Callable[[], None]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from toolsched.core.errors import ToolError
-from toolsched.core.text import label, utf8
+from toolsched.values.text import label, utf8
 
 if TYPE_CHECKING:
     import regex

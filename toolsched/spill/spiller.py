@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 from toolsched.core.calls import Spill
 from toolsched.core.errors import StoreError
-from toolsched.core.text import strict, utf8
 from toolsched.spill import locators
 from toolsched.spill.links import Link, link
 from toolsched.spill.preview import fits, preview
 from toolsched.spill.store import Store, StoreTimeout
+from toolsched.values.text import strict, utf8
 
 # After a timeout the store is left alone this long, so that a batch waits for it only once.
 _REST_SECONDS = 30

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from toolsched.core.errors import ConfigError, StoreError
-from toolsched.core.text import describe, label
 from toolsched.spill import locators, s3
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.pulse import Pulse
-from toolsched.threads import spawn
+from toolsched.threads import start_thread
+from toolsched.values.text import describe, label
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class Store:
                         file.write(chunk)
                         pulse.beat()
             except Exception:
-                spawn(_discard, fs, path, file)
+                start_thread(_discard, fs, path, file)
                 raise
 
         self._do(write, name, pulse)
@@ -226,7 +226,7 @@ class Store:
             # Importing a back end can take seconds, which are not the store's fault.
             fsspec.get_filesystem_class(re.split("::|://", self.root)[0])
             pulse.beat()
-            return spawn(work)
+            return start_thread(work)
 
     def _await(self, operation: Future[T], name: str, pulse: Pulse) -> T:
         def ping() -> None:

@@ -15,17 +15,17 @@ def after_fork(hook: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=hook)
 
 
-def leave_to_parent(*inherited: object) -> None:
+def never_finalize(*inherited: object) -> None:
     """In a forked child, keep these from being finalised, which could end what the parent uses."""
     _inherited.extend(inherited)
 
 
-def start_afresh_in_child(*owned: list[Any] | dict[Any, Any]) -> None:
+def clear_after_fork(*owned: list[Any] | dict[Any, Any]) -> None:
     """Empty these after a fork. What they held is the parent's."""
 
     def empty() -> None:
         for each in owned:
-            leave_to_parent(each.copy())
+            never_finalize(each.copy())
             each.clear()
 
     after_fork(empty)
@@ -37,7 +37,7 @@ class PerProcess(Generic[T]):
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
         self._made: dict[None, T] = {}  # `setdefault` settles a race, with no lock to inherit
-        start_afresh_in_child(self._made)
+        clear_after_fork(self._made)
 
     def get(self) -> T:
         return self._made[None] if self._made else self._made.setdefault(None, self._make())

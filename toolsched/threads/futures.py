@@ -10,32 +10,32 @@ from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from toolsched.threads.forks import start_afresh_in_child
+from toolsched.threads.forks import clear_after_fork
 
 T = TypeVar("T")
 
 _ending: WeakSet[threading.Thread] = WeakSet()
 
 
-def pending() -> Future[Any]:
+def new_future() -> Future[Any]:
     """A future that no waiter can cancel."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future
 
 
-def finished() -> Future[None]:
+def done_future() -> Future[None]:
     future: Future[None] = Future()
     future.set_result(None)
     return future
 
 
-def spawn(fn: Callable[..., T], *args: Any) -> Future[T]:
+def start_thread(fn: Callable[..., T], *args: Any) -> Future[T]:
     """Run `fn` on a daemon thread, in a copy of this context.
 
     A pool would let stuck work starve other work, and keep the process from exiting.
     """
-    future: Future[T] = pending()
+    future: Future[T] = new_future()
 
     def work() -> None:
         try:
@@ -61,44 +61,46 @@ def join_ending_threads(timeout: float) -> None:
             thread.join(timeout)
 
 
-async def in_thread(fn: Callable[..., T], *args: Any) -> T:
-    return await asyncio.wrap_future(spawn(fn, *args))
+async def run_in_thread(fn: Callable[..., T], *args: Any) -> T:
+    return await asyncio.wrap_future(start_thread(fn, *args))
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
-def notify(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
     """Schedule a callback from any thread, unless the loop has closed."""
     with suppress(RuntimeError):
         loop.call_soon_threadsafe(callback)
 
 
-def on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+def call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
     """Call back at once if this is the loop's thread, and otherwise soon."""
     if asyncio._get_running_loop() is loop:
         callback()
     else:
-        notify(loop, callback)
+        call_soon(loop, callback)
 
 
-def ring(bell: asyncio.Future[None]) -> None:
+def set_done(bell: asyncio.Future[None]) -> None:
     """Resolve a future from any thread, unless it is done."""
-    on_loop(bell.get_loop(), lambda: None if bell.done() else bell.set_result(None))
+    call_on_loop(bell.get_loop(), lambda: None if bell.done() else bell.set_result(None))
 
 
-async def until(future: "asyncio.Future[Any] | Future[Any]", timeout: float | None = None) -> bool:
+async def wait_done(
+    future: "asyncio.Future[Any] | Future[Any]", timeout: float | None = None
+) -> bool:
     """Wait for a future of any thread, and say whether it is done. It is never cancelled."""
     if not future.done():
         loop = asyncio.get_running_loop()
         bell: asyncio.Future[None] = loop.create_future()
 
         def wake(_: object) -> None:
-            ring(bell)
+            set_done(bell)
 
         future.add_done_callback(wake)
-        timer = None if timeout is None else loop.call_later(timeout, ring, bell)
+        timer = None if timeout is None else loop.call_later(timeout, set_done, bell)
         try:
             await bell
         finally:
@@ -118,12 +120,12 @@ def _unhook(future: "asyncio.Future[Any] | Future[Any]", callback: Callable[[Any
             future._done_callbacks.remove(callback)  # type: ignore[attr-defined]
 
 
-async def outlast(
+async def wait_shielded(
     future: "asyncio.Future[Any] | Future[Any]", on_cancel: Callable[[], object] | None = None
 ) -> asyncio.CancelledError | None:
     """Wait for a future to its end, and return the cancellation that came meanwhile."""
     try:
-        await until(future)
+        await wait_done(future)
     except asyncio.CancelledError as error:
         from anyio import CancelScope
 
@@ -132,40 +134,40 @@ async def outlast(
         with CancelScope(shield=True):  # or a scope of anyio's would cancel again at every turn
             while not future.done():
                 with suppress(asyncio.CancelledError):
-                    await until(future)
+                    await wait_done(future)
         return error
     return None
 
 
-async def despite_cancellation(
+async def shielded(
     future: "asyncio.Future[T] | Future[T]", on_cancel: Callable[[], object] | None = None
 ) -> T:
     """Wait for a future to its end. A cancellation that comes meanwhile is raised afterwards."""
-    if cancelled := await outlast(future, on_cancel):
+    if cancelled := await wait_shielded(future, on_cancel):
         raise cancelled
     return future.result()
 
 
-class Unstoppable(asyncio.Task[Any]):
+class ShieldedTask(asyncio.Task[Any]):
     """Even a loop that is closing waits for it."""
 
     def cancel(self, msg: object = None) -> bool:
         return False
 
 
-async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
+async def run_shielded(work: Coroutine[Any, Any, T]) -> T:
     """Do work that must not be left half done. A cancellation is raised afterwards."""
-    value: T = await despite_cancellation(Unstoppable(work))
+    value: T = await shielded(ShieldedTask(work))
     return value
 
 
 _under_way: dict[object, Future[Any]] = {}
-start_afresh_in_child(_under_way)
+clear_after_fork(_under_way)
 
 
-def once_at_a_time(key: object, fn: Callable[..., T], *args: Any) -> Future[T]:
+def single_flight(key: object, fn: Callable[..., T], *args: Any) -> Future[T]:
     """`spawn`, unless work of this key is under way. Then all who ask share its outcome."""
-    mine: Future[T] = pending()
+    mine: Future[T] = new_future()
     shared = _under_way.setdefault(key, mine)
 
     def pass_on(work: Future[T]) -> None:
@@ -173,7 +175,7 @@ def once_at_a_time(key: object, fn: Callable[..., T], *args: Any) -> Future[T]:
         copy_outcome(work, mine)
 
     if shared is mine:
-        spawn(fn, *args).add_done_callback(pass_on)
+        start_thread(fn, *args).add_done_callback(pass_on)
     return shared
 
 

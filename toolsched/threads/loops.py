@@ -9,8 +9,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from toolsched.threads.forks import PerProcess, start_afresh_in_child
-from toolsched.threads.futures import copy_outcome, join_ending_threads, notify, on_loop, pending
+from toolsched.threads.forks import PerProcess, clear_after_fork
+from toolsched.threads.futures import (
+    call_on_loop,
+    call_soon,
+    copy_outcome,
+    join_ending_threads,
+    new_future,
+)
 from toolsched.threads.signals import on_sigterm
 
 T = TypeVar("T")
@@ -39,7 +45,7 @@ class LoopThread:
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[asyncio.Task[T]]:
         """Make a task of `work`, in a copy of this context."""
-        started: Future[asyncio.Task[T]] = pending()
+        started: Future[asyncio.Task[T]] = new_future()
         with self._lock:
             self._is_wanted = True
             self.loop.call_soon_threadsafe(lambda: started.set_result(self.loop.create_task(work)))
@@ -55,7 +61,7 @@ class LoopThread:
             if not thread or thread is threading.current_thread():
                 return
             self._is_wanted = False
-            parked = self._parked = self._parked or pending()
+            parked = self._parked = self._parked or new_future()
             self.loop.call_soon_threadsafe(self.loop.stop)
         if wait([parked], _PARK_SECONDS).done and parked.result():
             thread.join(_PARK_SECONDS)
@@ -81,14 +87,14 @@ class LoopThread:
 
 def ended(started: Future[asyncio.Task[T]]) -> Future[T]:
     """The outcome of what `LoopThread.start` began."""
-    outcome: Future[T] = pending()
+    outcome: Future[T] = new_future()
 
     def pass_on(task: asyncio.Task[T]) -> None:
         copy_outcome(task, outcome)
 
     def follow(_: object) -> None:
         task = started.result()
-        on_loop(task.get_loop(), lambda: task.add_done_callback(pass_on))
+        call_on_loop(task.get_loop(), lambda: task.add_done_callback(pass_on))
 
     started.add_done_callback(follow)
     return outcome
@@ -97,16 +103,16 @@ def ended(started: Future[asyncio.Task[T]]) -> Future[T]:
 # Loops are reused, last in first out, so an async tool's connections survive from one sync call
 # to the next. Each busy caller has its own, so a tool may call back in without a deadlock.
 _idle: list[LoopThread] = []
-start_afresh_in_child(_idle)
+clear_after_fork(_idle)
 _shared = PerProcess(LoopThread)
 
 
-def in_background(work: Coroutine[Any, Any, T], context: contextvars.Context) -> Future[T]:
+def run_in_background(work: Coroutine[Any, Any, T], context: contextvars.Context) -> Future[T]:
     """Run on the one loop that does the process's own work. No tool runs there to block it."""
     return ended(context.copy().run(_shared.get().start, work))
 
 
-def park_idle_threads() -> None:
+def stop_idle_threads() -> None:
     for thread in [*_idle, *_shared.if_made()]:
         thread.park()
     join_ending_threads(_PARK_SECONDS)
@@ -134,7 +140,7 @@ class SharedLoop:
         outcome = ended(started)
 
         def cancel() -> None:
-            notify(thread.loop, lambda: started.result().cancel())
+            call_soon(thread.loop, lambda: started.result().cancel())
 
         with on_sigterm(cancel):
             try:

@@ -9,11 +9,11 @@ from typing import Any
 from uuid import uuid4
 
 from toolsched.core.errors import ConfigError
-from toolsched.core.plain import SCALARS
-from toolsched.core.references import BadArguments
-from toolsched.core.text import label
 from toolsched.tools.keys import own_keys
 from toolsched.tools.schemas import Schema, applicable, member, of_property, rewrite, target
+from toolsched.values.plain import SCALARS
+from toolsched.values.references import BadArguments
+from toolsched.values.text import label
 
 Validator = Callable[[dict[str, Any]], dict[str, Any]]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from toolsched.core.calls import Outcome
 from toolsched.core.errors import ToolInterrupted
-from toolsched.threads import is_async, pending, spawn
+from toolsched.threads import is_async, new_future, start_thread
 from toolsched.tools.drain import drain, drain_in_thread
 from toolsched.tools.render import areturned, raised, returned
 
@@ -21,7 +21,7 @@ class Attempt:
     """
 
     def __init__(self, fn: Callable[..., Any], keywords: dict[str, Any]) -> None:
-        self.ended: Future[None] = pending()
+        self.ended: Future[None] = new_future()
         self.has_returned = False  # so that all it has left to do is to render the value
         self._thread: Future[Any] | None = None
         # Not by the loop's factory, which might start it before `outcome` is set.
@@ -33,7 +33,7 @@ class Attempt:
             if is_async(fn):
                 value = await fn(**keywords)
             else:
-                self._thread = spawn(self._call_sync, fn, keywords)
+                self._thread = start_thread(self._call_sync, fn, keywords)
                 value = await asyncio.wrap_future(self._thread)
                 if isinstance(value, Outcome):
                     return value

@@ -7,9 +7,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import to_jsonable_python
 
-from toolsched.core.references import BadArguments
-from toolsched.core.text import problems, to_json
 from toolsched.tools.schemas import Schema, applicable, rewrite
+from toolsched.values.references import BadArguments
+from toolsched.values.text import problems, to_json
 
 _CHOICES = "x-choices"
 _HASHABLE = {"type": ["string", "number", "boolean", "null"]}

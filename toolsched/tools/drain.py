@@ -13,9 +13,9 @@ from io import IOBase
 from types import SimpleNamespace
 from typing import Any
 
-from toolsched.core.plain import SCALARS, fields_of, is_plain
-from toolsched.core.text import describe
 from toolsched.tools.render import Rendered
+from toolsched.values.plain import SCALARS, fields_of, is_plain
+from toolsched.values.text import describe
 
 _DEEPEST = 100
 _TURN_SECONDS = 0.005

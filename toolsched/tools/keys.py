@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from toolsched.core.references import BadArguments
-from toolsched.core.text import digest, label
 from toolsched.tools.schemas import Schema, applicable, declared
+from toolsched.values.references import BadArguments
+from toolsched.values.text import digest, label
 
 _PLAIN = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from types import ModuleType
 
 from toolsched.core.errors import ConfigError
-from toolsched.core.text import describe
 from toolsched.tools.tool import AnyTool, Tool
 from toolsched.tools.toolbox import as_tool
+from toolsched.values.text import describe
 
 
 def load_tools(sources: Iterable[str]) -> list[AnyTool]:

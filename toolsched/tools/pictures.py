@@ -6,7 +6,7 @@ from io import BytesIO
 from typing import Any
 
 from toolsched.core.calls import Media
-from toolsched.core.foreign import lineage
+from toolsched.values.foreign import lineage
 
 Attachment = Media | Callable[[], bytes]
 """Media, or the slow work of drawing a picture."""

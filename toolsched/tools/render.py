@@ -8,10 +8,10 @@ from typing import Any
 
 from toolsched.core.calls import Media, Outcome
 from toolsched.core.errors import ToolError, ToolInterrupted
-from toolsched.core.plain import Plain
-from toolsched.core.text import describe, to_json
-from toolsched.threads import in_thread
+from toolsched.threads import run_in_thread
 from toolsched.tools.pictures import Attachment, attachment, is_image, media
+from toolsched.values.plain import Plain
+from toolsched.values.text import describe, to_json
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ async def areturned(value: Any) -> Outcome:
     """`returned`, with pictures drawn off the loop."""
     draft = _Draft(value)
     has_drawing = any(map(callable, draft.attachments))
-    return await in_thread(draft.outcome) if has_drawing else draft.outcome()
+    return await run_in_thread(draft.outcome) if has_drawing else draft.outcome()
 
 
 def raised(error: BaseException) -> Outcome:

@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import SecretBytes, SecretStr
 
-from toolsched.core.masking import MASK
-from toolsched.core.plain import fields_of
-from toolsched.core.references import MAX_DEPTH
 from toolsched.tools.schemas import Schema, applicable, declared, of_item, of_property, target
+from toolsched.values.masking import MASK
+from toolsched.values.plain import fields_of
+from toolsched.values.references import MAX_DEPTH
 
 
 class Secrets:

@@ -12,11 +12,11 @@ from pydantic.fields import FieldInfo
 from typing_extensions import TypeVar
 
 from toolsched.core.errors import ConfigError
-from toolsched.core.text import label
 from toolsched.tools.annotations import Namespace
 from toolsched.tools.conversion import Conversion
 from toolsched.tools.progress import Progress
 from toolsched.tools.schemas import Schema
+from toolsched.values.text import label
 
 _CONTEXT_MARK = "toolsched.ToolContext"
 _T = TypeVar("_T", default=Any)

@@ -10,13 +10,13 @@ from typing_extensions import TypeVar
 from toolsched.core.calls import Hints
 from toolsched.core.errors import ConfigError
 from toolsched.core.hints import override
-from toolsched.core.rates import per_second
 from toolsched.threads import is_async
 from toolsched.tools.arguments import Validator, as_declared, schema_validator, without_nulls
 from toolsched.tools.claims import Claim
 from toolsched.tools.existing import options_of
 from toolsched.tools.keys import key_aliases
 from toolsched.tools.progress import reporter
+from toolsched.tools.rates import per_second
 from toolsched.tools.schemas import Schema
 from toolsched.tools.secrets import Secrets, has_secrets
 from toolsched.tools.signature import Signature, context_parameters, name_of, progress_parameters

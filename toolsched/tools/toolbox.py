@@ -11,11 +11,11 @@ from toolsched.core.calls import Call, Hints
 from toolsched.core.claims import READS_ALL, WRITES_ALL, Access
 from toolsched.core.errors import ConfigError
 from toolsched.core.hints import Decision, decide, is_repeatable, override
-from toolsched.core.references import resolve
-from toolsched.core.text import digest, label
 from toolsched.tools.claims import claimed_keys
 from toolsched.tools.existing import options_of
 from toolsched.tools.tool import AnyTool, Tool, checked_arguments, hints_function
+from toolsched.values.references import resolve
+from toolsched.values.text import digest, label
 
 _LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # suits all four providers
 _UNDECLARED = Hints()
@@ -23,7 +23,7 @@ CLAIMED = Decision(False, "writes what it claims")
 
 
 @dataclass(frozen=True, slots=True)
-class Conduct:
+class Traits:
     """How one call is to be treated, from its tool's declarations and its own."""
 
     tool: AnyTool | None
@@ -70,36 +70,36 @@ class Toolbox:
                 raise ConfigError(f"two tools are named '{tool.name}'; rename one with name=")
         self.by_alias = aliases(self.by_name, _LEGAL_NAME, r"[^A-Za-z0-9_-]")
 
-    def conduct(self, call: Call, tool: AnyTool | None = None) -> Conduct:
+    def traits(self, call: Call, tool: AnyTool | None = None) -> Traits:
         tool = tool or self.by_name.get(call.name) or self.by_alias.get(call.name)
         declared = tool.hints if tool else _UNDECLARED
-        return self._conduct(call, tool, declared, is_provisional=bool(hints_function(tool)))
+        return self._traits(call, tool, declared, is_provisional=bool(hints_function(tool)))
 
-    def by_argument(self, call: Call, conduct: Conduct, checked: dict[str, Any]) -> Conduct:
+    def by_argument(self, call: Call, traits: Traits, checked: dict[str, Any]) -> Traits:
         """Settle a provisional conduct. If the function gives no hints, the declared ones stand."""
-        tool, hints_of = conduct.tool, hints_function(conduct.tool)
+        tool, hints_of = traits.tool, hints_function(traits.tool)
         assert tool and hints_of
         with suppress(Exception, SystemExit):
             if isinstance(hints := hints_of(with_defaults(tool, checked)), Hints):
-                found = self._conduct(call, tool, hints, is_provisional=False)
+                found = self._traits(call, tool, hints, is_provisional=False)
                 if found.decision is CLAIMED:
                     return found
                 reason = f"{found.decision.reason}, by its arguments"
                 return replace(found, decision=found.decision._replace(reason=reason))
-        return replace(conduct, is_provisional=False)
+        return replace(traits, is_provisional=False)
 
-    def foreseen(self, call: Call, *, references: bool) -> Conduct:
+    def foreseen(self, call: Call, *, references: bool) -> Traits:
         """The conduct of a call that refers to no other, if no hook changes its arguments."""
-        conduct = self.conduct(call)
-        if conduct.tool and conduct.is_provisional:
+        traits = self.traits(call)
+        if traits.tool and traits.is_provisional:
             with suppress(Exception, SystemExit):
                 arguments = resolve(call.arguments, {} if references else None)
-                return self.by_argument(call, conduct, checked_arguments(conduct.tool, arguments))
-        return conduct
+                return self.by_argument(call, traits, checked_arguments(traits.tool, arguments))
+        return traits
 
-    def _conduct(
+    def _traits(
         self, call: Call, tool: AnyTool | None, hints: Hints, *, is_provisional: bool
-    ) -> Conduct:
+    ) -> Traits:
         hints = override(hints, call.hints)
         stops = call.stop_after or bool(tool and tool.stop_after)
         name = tool.name if tool else call.name
@@ -113,7 +113,7 @@ class Toolbox:
         elif not decision.parallel and False in (hints.read_only, hints.idempotent):
             has_claims = False  # it says that it writes, and not what
         read_only = decision.parallel and (listed if hints.read_only is None else hints.read_only)
-        return Conduct(
+        return Traits(
             tool, decision, stops, is_repeatable(hints), read_only, has_claims, is_provisional
         )
 

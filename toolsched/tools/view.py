@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, RootModel
 
-from toolsched.core.plain import Plain, fields_of
 from toolsched.tools.arguments import canonical
+from toolsched.values.plain import Plain, fields_of
 
 
 class _Form(Plain):

@@ -14,12 +14,12 @@ from toolsched.backends.prefect.markdown import code, fence
 from toolsched.backends.prefect.server import Server
 from toolsched.backends.prefect.summary import Summary
 from toolsched.core.calls import Status
-from toolsched.core.text import printable, size_text, tally
 from toolsched.runlog.durable import Part
-from toolsched.runlog.entry import Entry
+from toolsched.runlog.entry import LogEntry
 from toolsched.runlog.log import now
 from toolsched.spill.preview import clip
 from toolsched.spill.spiller import Saved
+from toolsched.values.text import printable, size_text, tally
 
 logger = logging.getLogger("toolsched")
 
@@ -47,20 +47,20 @@ class Report:
         logger.warning("%s", printable(message))
         self.log(logging.WARNING, clip(message, _WARNING_BYTES))
 
-    def started(self, entry: Entry) -> None:
+    def started(self, entry: LogEntry) -> None:
         """The line of a short call's end takes this one's place before it is sent."""
         if self._cap:
             line = lines.of_start(entry, entry.preview, self._cap)
             self.log(logging.INFO, line, entry.task_run_id, key=entry.task_run_id)
 
-    def spilled(self, entry: Entry, part: Part, saved: Saved, preview: str) -> None:
+    def spilled(self, entry: LogEntry, part: Part, saved: Saved, preview: str) -> None:
         kind = "spill" if part == "result" else part
         key = re.sub(r"[^a-z0-9]+", "-", f"{kind}-{entry.tool[:40]}-{entry.id[:40]}".lower())
         about = f"The {part} of {code(entry.tool)}, call {code(entry.id)}"
         markdown = _spill(part, saved, clip(preview, self._cap) if self._cap else "")
         self._attach(key.strip("-"), markdown, about, entry.task_run_id)
 
-    def settled(self, entry: Entry, status: Status, text: str, saved: Saved | None) -> None:
+    def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None:
         self.summary.add(entry, status, text, saved)
         # A skip is as a rule one of many with one cause, which its task run's state gives.
         is_one_of_many = status == "skipped" and not entry.is_shown and self._outbox.is_busy

@@ -21,10 +21,10 @@ from typing import Any
 import httpx
 from prefect.client.orchestration import PrefectClient
 
-from toolsched.backends.prefect.turns import Priority, Turns
+from toolsched.backends.prefect.request_queue import Priority, RequestQueue
 from toolsched.core.errors import ServerError
-from toolsched.core.text import describe, label
-from toolsched.threads import until
+from toolsched.threads import wait_done
+from toolsched.values.text import describe, label
 
 TIMEOUT = httpx.Timeout(15, connect=4)
 
@@ -66,7 +66,7 @@ class Channel:
         self.fault: str | None = "it has not been asked yet"  # why the server is down
         self._client = client
         self._address = address
-        self._turns = Turns()
+        self._queue = RequestQueue()
         self._silent_since: float | None = None
         self._setbacks = 0
         self._not_before = self._probed_at = self._heard_at = -math.inf
@@ -90,7 +90,7 @@ class Channel:
         """
         if self.fault:
             await self._recover()
-        async with nullcontext() if priority is None else self._turns.take(priority):
+        async with nullcontext() if priority is None else self._queue.take(priority):
             response = await self._insist(method, path, body, only_once=only_once)
         if (response.is_success and not _is_page(response)) or response.status_code in expect:
             return response
@@ -99,7 +99,7 @@ class Channel:
     async def check(self) -> None:
         """Raise `ServerError` unless a Prefect API answers at the address."""
         if self.fault:
-            await until(self._start_probe())
+            await wait_done(self._start_probe())
         if self.fault:
             raise Unreachable(self.fault)
 
@@ -107,7 +107,7 @@ class Channel:
         if not self._probe or time.monotonic() - self._probed_at > _RESPITE_SECONDS:
             self._start_probe()
         assert self._probe
-        await until(self._probe, max(0, self._probed_at + _PROBE_SECONDS - time.monotonic()))
+        await wait_done(self._probe, max(0, self._probed_at + _PROBE_SECONDS - time.monotonic()))
 
     def _start_probe(self) -> asyncio.Task[None]:
         if not self._probe or self._probe.done():
@@ -147,7 +147,7 @@ class Channel:
                 self._silent_since, self._heard_at = None, time.monotonic()
                 if response.status_code not in _BUSY:
                     self._setbacks = 0
-                    self._turns.succeeded()
+                    self._queue.succeeded()
                     return response
                 why, is_hopeless = self._said(response), False
                 told, is_lost = _retry_after(response), response.status_code in _MAY_HAVE_ARRIVED
@@ -172,13 +172,13 @@ class Channel:
     async def _is_revived(self) -> bool:
         if not self.revive:
             return False
-        await until(reviving := self.revive())
+        await wait_done(reviving := self.revive())
         if is_revived := not reviving.exception() and reviving.result():
             self._silent_since = None
         return is_revived
 
     def _back_off(self, told: float | None, *, is_clash: bool) -> None:
-        self._turns.clashed()
+        self._queue.clashed()
         steps = max(0, self._setbacks - _QUICK_TRIES * is_clash)
         guess = min(0.02 * 1.4 ** min(steps, 20), 2) * random.uniform(0.5, 1.5)
         self._setbacks += 1

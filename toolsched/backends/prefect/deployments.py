@@ -18,19 +18,19 @@ from prefect.utilities.templating import apply_values
 from toolsched.backends.prefect import internals
 from toolsched.backends.prefect.server import Server
 from toolsched.core.errors import RunCancelled, ToolschedError
-from toolsched.core.text import label
+from toolsched.values.text import label
 
 P = ParamSpec("P")
 
 _ours: set[Callable[..., Any]] = set()
 
 
-class Ending(NamedTuple):
+class FlowEnding(NamedTuple):
     message: str
     state: Literal["Completed", "CompletedWithFailures", "Failed", "Cancelled"] = "Completed"
 
 
-def deployable(fn: Callable[P, Ending]) -> Flow[P, Any]:
+def deployable(fn: Callable[P, FlowEnding]) -> Flow[P, Any]:
     """A flow that ends as its function says, and on bad input with a message for a traceback.
 
     The function checks its own parameters. Prefect would first replace each `{"$ref": ...}` in a

@@ -19,9 +19,9 @@ from toolsched.backends.prefect.markdown import fence
 from toolsched.backends.prefect.server import Server
 from toolsched.core.approvals import Answer, Decision, Question, as_text
 from toolsched.core.errors import ServerError
-from toolsched.core.text import label
 from toolsched.runlog.ledger import VERSION
 from toolsched.runtime.protocols import Form
+from toolsched.values.text import label
 
 _FLOW = "toolsched-approval"
 _KEYS = {key: f"approval-{key}" for key in ("description", "schema", "response")}

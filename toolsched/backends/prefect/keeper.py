@@ -12,16 +12,16 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from toolsched.backends.prefect.limits import Limits
-from toolsched.backends.prefect.turns import Priority
+from toolsched.backends.prefect.request_queue import Priority
 from toolsched.core.errors import ServerError
 from toolsched.core.lease_policy import LeasePolicy
 from toolsched.core.leases import GiveBack, Look, Renew, Request, Rest, Take
-from toolsched.core.text import describe
 from toolsched.runtime.protocols import Ticket
-from toolsched.threads import finished, pending, until
+from toolsched.threads import done_future, new_future, wait_done
+from toolsched.values.text import describe
 
 
-class Keeper:
+class LeaseKeeper:
     """The `Leases` of a scope. It has a task on the channel's loop while anything is held."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Keeper:
         self._policy: LeasePolicy[Ticket] = LeasePolicy(time.monotonic, random.Random())
         self._waiting: dict[Ticket, Future[str | None]] = {}
         self._is_working = False
-        self._stirred: Future[None] = pending()
+        self._stirred: Future[None] = new_future()
         self._at_rest: list[Future[None]] = []
         self._last_holder: UUID | None = None
 
@@ -52,7 +52,7 @@ class Keeper:
             policy.enter(ticket, exclusive=ticket.exclusive, writer_follows=ticket.writer_follows)
             if policy.is_running(ticket):
                 return None
-            answer = self._waiting[ticket] = pending()
+            answer = self._waiting[ticket] = new_future()
         # Calls that became ready together enter in this turn of the loop, and share a lease.
         asyncio.get_running_loop().call_soon(self._stir)
         return answer
@@ -76,7 +76,7 @@ class Keeper:
         with self._lock:
             self._policy.open_runs -= 1
             if self._policy.open_runs > 0:
-                return finished()
+                return done_future()
         return self._comes_to_rest()
 
     def abandon(self) -> Future[None]:
@@ -88,8 +88,8 @@ class Keeper:
     def _comes_to_rest(self) -> Future[None]:
         with self._lock:
             if not self._is_working:
-                return finished()
-            self._at_rest.append(at_rest := pending())
+                return done_future()
+            self._at_rest.append(at_rest := new_future())
         self._stir()
         return at_rest
 
@@ -122,14 +122,14 @@ class Keeper:
                     )
                 except StopIteration:
                     step, self._is_working = None, False
-                stirred = self._stirred = pending() if self._stirred.done() else self._stirred
+                stirred = self._stirred = new_future() if self._stirred.done() else self._stirred
                 while self._at_rest and not isinstance(step, Request):
                     self._at_rest.pop().set_result(None)
             if step is None:
                 return
             if isinstance(step, Rest):
                 answer = None
-                await until(
+                await wait_done(
                     stirred, None if step.until == math.inf else step.until - time.monotonic()
                 )
             else:

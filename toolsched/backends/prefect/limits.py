@@ -14,7 +14,7 @@ import httpx
 
 from toolsched.backends.prefect.channel import AnswerLost, Channel
 from toolsched.backends.prefect.outbox import Outbox
-from toolsched.backends.prefect.turns import Priority
+from toolsched.backends.prefect.request_queue import Priority
 from toolsched.core.leases import DEFAULT_SIZES, LEASE_SECONDS, Grant, Kind, Usage
 
 LIMITS_PATH = "/v2/concurrency_limits"

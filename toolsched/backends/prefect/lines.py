@@ -6,24 +6,24 @@ A log line is the one place on a task run's page that costs no request of its ow
 import logging
 
 from toolsched.core.calls import Status
-from toolsched.core.text import duration, label
-from toolsched.runlog.entry import Cause, Entry
+from toolsched.runlog.entry import Cause, LogEntry
 from toolsched.spill.preview import clip
+from toolsched.values.text import duration, label
 
 _NOTABLE_SECONDS = 0.05
 
 
-def call_name(entry: Entry) -> str:
+def call_name(entry: LogEntry) -> str:
     """That of its task run."""
     return f"{label(entry.tool)} {label(entry.id)}".strip() or "call"
 
 
-def run_time(entry: Entry) -> str:
+def run_time(entry: LogEntry) -> str:
     began, ended = entry.started, entry.ended
     return duration((ended - began).total_seconds()) if began and ended else ""
 
 
-def cause_of_wait(entry: Entry, cap: int) -> str:
+def cause_of_wait(entry: LogEntry, cap: int) -> str:
     """Nothing for a wait that nobody would notice."""
     return told(entry.cause, cap) if entry.cause and entry.wait >= _NOTABLE_SECONDS else ""
 
@@ -33,16 +33,16 @@ def told(cause: Cause, cap: int) -> str:
     return str(cause) if cap else cause.text
 
 
-def level(entry: Entry, status: Status) -> int:
+def level(entry: LogEntry, status: Status) -> int:
     is_new_error = status in ("error", "interrupted") and not entry.is_resumed
     return logging.ERROR if is_new_error else logging.WARNING if entry.is_failure else logging.INFO
 
 
-def of_start(entry: Entry, arguments: str, cap: int) -> str:
+def of_start(entry: LogEntry, arguments: str, cap: int) -> str:
     return _line(entry, "started", cap, arguments=arguments)
 
 
-def of_end(entry: Entry, status: Status, arguments: str, text: str, cap: int) -> str:
+def of_end(entry: LogEntry, status: Status, arguments: str, text: str, cap: int) -> str:
     if entry.is_resumed:
         how = f"{status}, as stored by an earlier attempt. It did not run again"
     else:
@@ -51,7 +51,7 @@ def of_end(entry: Entry, status: Status, arguments: str, text: str, cap: int) ->
     return f"{line}\n{clip(entry.traceback, cap).rstrip()}" if cap and entry.traceback else line
 
 
-def _line(entry: Entry, how: str, cap: int, **values: str) -> str:
+def _line(entry: LogEntry, how: str, cap: int, **values: str) -> str:
     parts = [f"{call_name(entry)}: {how}"]
     if cause := cause_of_wait(entry, cap):
         parts.append(f"waited {duration(entry.wait)}: {cause}")

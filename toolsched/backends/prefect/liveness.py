@@ -9,7 +9,7 @@ from typing import Any
 from uuid import uuid4
 
 from toolsched.backends.prefect.channel import Channel
-from toolsched.backends.prefect.turns import Priority
+from toolsched.backends.prefect.request_queue import Priority
 from toolsched.core.errors import ServerError
 from toolsched.runlog.log import now
 

@@ -2,7 +2,7 @@
 
 import re
 
-from toolsched.core.text import label, printable
+from toolsched.values.text import label, printable
 
 
 def fence(text: str) -> str:

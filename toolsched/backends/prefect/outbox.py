@@ -22,9 +22,9 @@ from typing import Any
 from uuid import UUID
 
 from toolsched.backends.prefect.channel import Channel, Unreachable
-from toolsched.backends.prefect.turns import Priority
+from toolsched.backends.prefect.request_queue import Priority
 from toolsched.core.errors import ServerError
-from toolsched.threads import finished, pending, until
+from toolsched.threads import done_future, new_future, wait_done
 
 logger = logging.getLogger("toolsched")
 
@@ -47,9 +47,9 @@ class _Parcel:
         self.posts: list[_Post] = []
         self.logs: dict[object, Json] = {}
         self.states: dict[UUID, Callable[[], Json]] = {}
-        self.is_due: Future[None] = pending()
-        self.has_left: Future[None] = pending()
-        self.is_delivered: Future[None] = pending()
+        self.is_due: Future[None] = new_future()
+        self.has_left: Future[None] = new_future()
+        self.is_delivered: Future[None] = new_future()
 
     def __len__(self) -> int:
         return len(self.posts) + len(self.logs) + len(self.states)
@@ -109,13 +109,13 @@ class Outbox:
         while (parcel := self._parcel).is_full:
             with self._lock:
                 parcel.hurry()
-            await until(parcel.has_left)
+            await wait_done(parcel.has_left)
 
     def flush(self) -> Future[None]:
         """The future is done when all that is here now has been delivered, or cannot be yet."""
         with self._lock:
             if not self._is_sending:
-                return finished()
+                return done_future()
             self._parcel.hurry()
             return self._parcel.is_delivered
 
@@ -128,7 +128,7 @@ class Outbox:
     async def _send_all(self) -> None:
         is_sending = True
         while is_sending:
-            await until(self._parcel.is_due, _DELAY_SECONDS)
+            await wait_done(self._parcel.is_due, _DELAY_SECONDS)
             with self._lock:
                 parcel, self._parcel = self._parcel, _Parcel()
             parcel.has_left.set_result(None)

@@ -14,9 +14,9 @@ from urllib.parse import quote
 from uuid import uuid4
 
 from toolsched.backends.prefect.limits import LIMITS_PATH, limit_name
+from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.scopes import Limit, all_scopes
 from toolsched.backends.prefect.server import Server, configured_url, connect
-from toolsched.backends.prefect.turns import Priority
 from toolsched.core.errors import ServerError
 from toolsched.core.leases import DEFAULT_SIZES, LEASE_SECONDS, Kind
 from toolsched.localserver import control

@@ -17,10 +17,10 @@ from typing import Any
 
 from toolsched.backends.prefect.channel import AnswerLost
 from toolsched.backends.prefect.limits import LIMITS_PATH
+from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.server import Server
-from toolsched.backends.prefect.turns import Priority
-from toolsched.core.text import utf8
-from toolsched.runtime.protocols import Allowance
+from toolsched.runtime.protocols import RateStatus
+from toolsched.values.text import utf8
 
 _REFUSED = (422, 423)  # it has no slots or no decay; its slots are taken
 _SOONEST = 0.02
@@ -40,13 +40,13 @@ class ServerRate:
     name: str
     per_second: float
 
-    def look(self) -> Future[Allowance]:
+    def look(self) -> Future[RateStatus]:
         return self.server.start(self._look())
 
-    def take(self) -> Future[Allowance]:
+    def take(self) -> Future[RateStatus]:
         return self.server.start(self._take())
 
-    async def _look(self) -> Allowance:
+    async def _look(self) -> RateStatus:
         ask = partial(self.server.channel.request, priority=Priority.LEASE)
         path = f"{LIMITS_PATH}/{self.name}"
         found = await ask("GET", path, expect=[HTTPStatus.NOT_FOUND])
@@ -54,29 +54,29 @@ class ServerRate:
             body = {"name": self.name, "limit": 1, "slot_decay_per_second": self.per_second}
             await ask("POST", f"{LIMITS_PATH}/", body, expect=[HTTPStatus.CONFLICT])
             found = await ask("GET", path)
-        return _allowance(found.json())
+        return _status(found.json())
 
-    async def _take(self) -> Allowance:
-        allowance = await self._look()
-        if not allowance.is_free:
-            return allowance
+    async def _take(self) -> RateStatus:
+        status = await self._look()
+        if not status.is_free:
+            return status
         body = {"names": [self.name], "slots": 1, "mode": "rate_limit"}
         ask = partial(self.server.channel.request, priority=Priority.LEASE, only_once=True)
         try:
             answer = await ask("POST", f"{LIMITS_PATH}/increment", body, expect=_REFUSED)
         except AnswerLost:
-            return Allowance(False, _SOONEST)
-        return allowance if answer.is_success else Allowance(False, _SOONEST)
+            return RateStatus(False, _SOONEST)
+        return status if answer.is_success else RateStatus(False, _SOONEST)
 
 
-def _allowance(limit: dict[str, Any]) -> Allowance:
+def _status(limit: dict[str, Any]) -> RateStatus:
     if not limit["active"]:  # an operator has switched it off
-        return Allowance(True, 0)
+        return RateStatus(True, 0)
     if not (limit["slot_decay_per_second"] and limit["limit"]):  # or has stopped the tool
-        return Allowance(False, math.inf)
+        return RateStatus(False, math.inf)
     interval, free = 1 / limit["slot_decay_per_second"], limit["limit"] - limit["active_slots"]
     if free > 0:
-        return Allowance(True, interval if free == 1 else 0)
+        return RateStatus(True, interval if free == 1 else 0)
     # The server's clock may differ from this one, so it is trusted only within the interval.
     left = datetime.fromisoformat(limit["updated"]).timestamp() + interval - time.time()
-    return Allowance(False, max(min(left, interval), interval / 10, _SOONEST))
+    return RateStatus(False, max(min(left, interval), interval / 10, _SOONEST))

@@ -23,15 +23,15 @@ from toolsched.backends.prefect.server import Server
 from toolsched.backends.prefect.steering import Steering, new_flow_run
 from toolsched.backends.prefect.tasks import Tasks
 from toolsched.core.calls import Outcome, Status
-from toolsched.core.heading import Heading
-from toolsched.core.text import to_json
 from toolsched.localserver import control
 from toolsched.runlog.entry import Cause
+from toolsched.runlog.labels import RunLabels
 from toolsched.runtime.pause import Pause
 from toolsched.runtime.protocols import Ending, Leases, NoLeases, Recorder, Task
 from toolsched.settings import Settings
 from toolsched.spill.store import Store
-from toolsched.threads import pending, until
+from toolsched.threads import new_future, wait_done
+from toolsched.values.text import to_json
 
 
 class _Role(Enum):
@@ -50,19 +50,21 @@ class OnPrefect:
         self._settings = settings
         self.forms = PausedRuns(server)
 
-    async def record(self, heading: Heading, inherited: Recorder | None) -> Recorder:
+    async def record(self, labels: RunLabels, inherited: Recorder | None) -> Recorder:
         context = inherited.context if isinstance(inherited, FlowRecorder) else FlowRunContext.get()
         if not (context and context.flow_run):
-            context = await new_flow_run(self._server, heading)
-            recorder = FlowRecorder(self._server, self._settings, context, heading, _Role.OWNER)
+            context = await new_flow_run(self._server, labels)
+            recorder = FlowRecorder(self._server, self._settings, context, labels, _Role.OWNER)
             await recorder.tasks.prepare()
             return recorder
         role = _Role.DEPLOYED if not inherited and is_deployed(context) else _Role.GUEST
         if role is _Role.DEPLOYED:
             internals.ignore_suspension(context)
             deployment_id = str(context.flow_run.deployment_id)
-            await until(self._server.start(ensure_automation(self._server.channel, deployment_id)))
-        return FlowRecorder(self._server, self._settings, context, heading, role)
+            await wait_done(
+                self._server.start(ensure_automation(self._server.channel, deployment_id))
+            )
+        return FlowRecorder(self._server, self._settings, context, labels, role)
 
     def lease(self, scope: str | None) -> Leases:
         if scope is None or not self._settings.leases:
@@ -84,7 +86,7 @@ class FlowRecorder:
         server: Server,
         settings: Settings,
         context: FlowRunContext,
-        heading: Heading,
+        labels: RunLabels,
         role: _Role,
     ) -> None:
         run = context.flow_run
@@ -104,13 +106,13 @@ class FlowRecorder:
 
         self._steering = None
         if role is _Role.OWNER:
-            self._steering = Steering(server, run, None if heading.name else "", self.warn)
+            self._steering = Steering(server, run, None if labels.name else "", self.warn)
         elif role is _Role.DEPLOYED:  # its name may be an operator's, or be that of a first attempt
             prefix = None if ": " in run.name else f"{run.name}: "
             self._steering = Steering(server, run, prefix, self.warn)
-        elif heading.tags or heading.metadata:
-            report.log(logging.INFO, f"A toolsched run begins: {to_json(vars(heading))}")
-        self.cancelled: Future[None] = self._steering.cancelled if self._steering else pending()
+        elif labels.tags or labels.metadata:
+            report.log(logging.INFO, f"A toolsched run begins: {to_json(vars(labels))}")
+        self.cancelled: Future[None] = self._steering.cancelled if self._steering else new_future()
         self.pause = self._steering.pause if self._steering else Pause()
 
     def expect(self, tool: str | None) -> None:

@@ -11,8 +11,8 @@ from urllib.parse import quote
 from pydantic import BaseModel
 
 from toolsched.backends.prefect.limits import parse_name, tag
+from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.server import Server
-from toolsched.backends.prefect.turns import Priority
 from toolsched.core.leases import Kind, Usage
 
 _RECORDING_SECONDS = 2  # a task run reaches the server some time after its lease

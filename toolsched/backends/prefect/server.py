@@ -28,15 +28,21 @@ from prefect.settings import (
 from toolsched.backends.prefect import internals
 from toolsched.backends.prefect.allowance import Allowance
 from toolsched.backends.prefect.channel import TIMEOUT, Channel
-from toolsched.backends.prefect.keeper import Keeper
+from toolsched.backends.prefect.keeper import LeaseKeeper
 from toolsched.backends.prefect.limits import Limits
 from toolsched.backends.prefect.outbox import Outbox
-from toolsched.backends.prefect.turns import Priority
+from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.watch import Watch
 from toolsched.core.errors import ServerError
 from toolsched.localserver import control
 from toolsched.settings import Settings
-from toolsched.threads import block_on, in_background, once_at_a_time, start_afresh_in_child, until
+from toolsched.threads import (
+    block_on,
+    clear_after_fork,
+    run_in_background,
+    single_flight,
+    wait_done,
+)
 
 T = TypeVar("T")
 
@@ -79,7 +85,7 @@ class Server:
         self.waits_shown = Allowance()
         self.limits = Limits(self.channel, self.outbox)
         self._lock = threading.Lock()
-        self._keepers: WeakValueDictionary[str, Keeper] = WeakValueDictionary()
+        self._keepers: WeakValueDictionary[str, LeaseKeeper] = WeakValueDictionary()
         self._flows: dict[str, tuple[float, asyncio.Task[_Fields]]] = {}
         self._checking = asyncio.Lock()
         self.is_supported = False
@@ -103,16 +109,16 @@ class Server:
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Run work that uses the channel, on the channel's loop."""
-        return in_background(work, self._context)
+        return run_in_background(work, self._context)
 
     def ask(self, method: str, path: str, body: Any = None, **options: Any) -> httpx.Response:
         """One request from sync code, as `Channel.request` makes it."""
         request = self.channel.request(method, path, body, priority=Priority.START, **options)
         return self.start(request).result()
 
-    def keeper(self, scope: str) -> Keeper:
+    def keeper(self, scope: str) -> LeaseKeeper:
         with self._lock:
-            keeper = self._keepers.get(scope) or Keeper(scope, self.limits, self.start)
+            keeper = self._keepers.get(scope) or LeaseKeeper(scope, self.limits, self.start)
             self._keepers[scope] = keeper
         return keeper
 
@@ -193,7 +199,7 @@ def _public(url: str) -> str:
 
 
 _servers: dict[str, Server] = {}
-start_afresh_in_child(_servers)  # on a shared connection, one would get the other's answers
+clear_after_fork(_servers)  # on a shared connection, one would get the other's answers
 
 
 @atexit.register
@@ -214,7 +220,7 @@ async def find(settings: Settings) -> Server:
     url = configured_url()
     local = None if url else control.running(settings.home)
     if not (url or local):
-        await until(starting := once_at_a_time(settings.home, control.ensure, settings))
+        await wait_done(starting := single_flight(settings.home, control.ensure, settings))
         local = starting.result()
     api_url = local.api_url if local else str(url)
     try:
@@ -222,15 +228,15 @@ async def find(settings: Settings) -> Server:
         server = _servers.setdefault(api_url, server)
         if local and settings.autostart:
             key = "revive", settings.home
-            server.channel.revive = partial(once_at_a_time, key, control.revive, settings)
+            server.channel.revive = partial(single_flight, key, control.revive, settings)
         if server.channel.fault:
-            await until(checking := server.start(server.channel.check()))
+            await wait_done(checking := server.start(server.channel.check()))
             checking.result()
     except (ServerError, httpx.InvalidURL) as error:
         advice = "Check PREFECT_API_URL, or unset it to use a local server"
         raise ServerError(f"{error}. {advice}") from None
     if not server.is_supported:
-        await until(checking := server.start(server.check_version()))
+        await wait_done(checking := server.start(server.check_version()))
         checking.result()
     return server
 

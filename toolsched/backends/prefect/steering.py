@@ -17,11 +17,11 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext, TagsContext
 
 from toolsched.backends.prefect import internals, liveness
+from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.server import Server
-from toolsched.backends.prefect.turns import Priority
-from toolsched.core.heading import Heading, name_for
+from toolsched.runlog.labels import RunLabels, name_for
 from toolsched.runtime.pause import Pause
-from toolsched.threads import pending, until
+from toolsched.threads import new_future, wait_done
 
 _NAME_AFTER_SECONDS = 2  # a stream's calls arrive one by one, and a run is renamed only once
 _MOST_TOOLS = 100
@@ -41,16 +41,16 @@ async def _tool_calls() -> None:
 _FLOW = Flow(_tool_calls, name="toolsched", retries=0, persist_result=False)
 
 
-async def new_flow_run(server: Server, heading: Heading) -> FlowRunContext:
+async def new_flow_run(server: Server, labels: RunLabels) -> FlowRunContext:
     fields = {
-        "name": heading.name or "no calls yet",
-        "tags": sorted({*TagsContext.get().current_tags, *heading.tags}),
-        "parameters": heading.metadata,
+        "name": labels.name or "no calls yet",
+        "tags": sorted({*TagsContext.get().current_tags, *labels.tags}),
+        "parameters": labels.metadata,
         "state": {"type": "RUNNING", "name": "Running"},
         "idempotency_key": str(uuid4()),
     }
     creating = server.start(server.create_flow_run(_FLOW.name, fields, partial(_ad_hoc, server)))
-    await until(creating)
+    await wait_done(creating)
     run = FlowRun.model_validate(creating.result())
     return internals.flow_context(_FLOW, run, server.sync_client)
 
@@ -78,7 +78,7 @@ class Steering:
     def __init__(
         self, server: Server, run: FlowRun, prefix: str | None, warn: Callable[[str], None]
     ) -> None:
-        self.cancelled: Future[None] = pending()
+        self.cancelled: Future[None] = new_future()
         self.pause = Pause()
         self._server = server
         self._run = run
@@ -87,7 +87,7 @@ class Steering:
         self._warn = warn
         self._lock = threading.Lock()
         self._tools: Counter[str | None] = Counter()
-        self._closed: Future[None] = pending()
+        self._closed: Future[None] = new_future()
         deployment_id = str(run.deployment_id) if run.deployment_id else None
         server.watch.add(str(run.id), deployment_id, self._follow)
 
@@ -109,7 +109,7 @@ class Steering:
                 self._set(state)
 
     async def _name_soon(self) -> None:
-        await until(self._closed, _NAME_AFTER_SECONDS)
+        await wait_done(self._closed, _NAME_AFTER_SECONDS)
         self._name()
 
     def _name(self) -> None:

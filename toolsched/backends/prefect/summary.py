@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from toolsched.backends.prefect.lines import call_name, cause_of_wait, run_time
 from toolsched.backends.prefect.markdown import code, unbroken
 from toolsched.core.calls import Status
-from toolsched.core.diagram import mermaid
-from toolsched.core.text import duration, label, size_text
-from toolsched.runlog.entry import Entry
+from toolsched.runlog.entry import LogEntry
 from toolsched.spill.spiller import Saved
+from toolsched.values.diagram import mermaid
+from toolsched.values.text import duration, label, size_text
 
 _MOST_ROWS = 200
 _MOST_NODES = 24
@@ -24,7 +24,7 @@ _MARKS = {"ok": "✓", "error": "✗", "skipped": "○", "interrupted": "◐", "
 @dataclass(order=True, slots=True)
 class _Row:
     interest: tuple[int, ...]
-    entry: Entry = field(compare=False)
+    entry: LogEntry = field(compare=False)
     status: Status = field(compare=False)
     saved: Saved | None = field(compare=False)
     error: str = field(compare=False)
@@ -40,7 +40,7 @@ class Summary:
         self._lock = threading.Lock()
         self._rows: list[_Row] = []  # a heap
 
-    def add(self, entry: Entry, status: Status, text: str, saved: Saved | None) -> None:
+    def add(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None:
         is_error = status in ("error", "interrupted")
         has_waited = entry.longest_wait >= _LONG_WAIT_SECONDS and entry.is_shown
         interest = (is_error, entry.is_failure, bool(saved), has_waited, -entry.number)
@@ -87,7 +87,7 @@ class Summary:
         return [call, result, third, unbroken(run_time(entry)), waited]
 
 
-def _edges(entry: Entry) -> list[int]:
+def _edges(entry: LogEntry) -> list[int]:
     waited = [number for number, _ in entry.waited_for]
     return waited or ([entry.parent.number] if entry.parent else [])
 

@@ -23,9 +23,9 @@ from toolsched.backends.prefect.limits import tag
 from toolsched.backends.prefect.lines import call_name
 from toolsched.backends.prefect.server import Server
 from toolsched.core.calls import Outcome
-from toolsched.core.text import label
-from toolsched.runlog.entry import Entry
+from toolsched.runlog.entry import LogEntry
 from toolsched.runtime.protocols import Task
+from toolsched.values.text import label
 
 _MOST_EDGES = 500  # they travel in one event, whose size is limited
 _STORED = "(stored by an earlier attempt)"
@@ -107,7 +107,7 @@ class Tasks:
         return found
 
 
-def _future(entry: Entry) -> PrefectConcurrentFuture[Any]:
+def _future(entry: LogEntry) -> PrefectConcurrentFuture[Any]:
     entry.future = entry.future or PrefectConcurrentFuture(entry.task_run_id, Future())
     future: PrefectConcurrentFuture[Any] = entry.future
     return future

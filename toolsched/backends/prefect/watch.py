@@ -21,7 +21,7 @@ from typing import Any
 from toolsched.backends.prefect import liveness
 from toolsched.backends.prefect.channel import Channel
 from toolsched.core.errors import ServerError
-from toolsched.threads import pending, until
+from toolsched.threads import new_future, wait_done
 
 _SECONDS = 1.0
 _FEW = 25  # runs, which are read sooner than searched
@@ -47,12 +47,12 @@ class Watch:
         self._start = start
         self._lock = threading.Lock()
         self._runs: dict[str, _Run] = {}
-        self._is_over: Future[None] = pending()
+        self._is_over: Future[None] = new_future()
 
     def add(self, flow_run_id: str, deployment_id: str | None, listener: Listener) -> None:
         with self._lock:
             if not self._runs:
-                self._is_over = pending()
+                self._is_over = new_future()
                 self._start(self._keep(self._is_over))
             self._runs[flow_run_id] = _Run(listener, deployment_id)
 
@@ -63,7 +63,7 @@ class Watch:
 
     async def _keep(self, is_over: Future[None]) -> None:
         for turn in count():
-            if await until(is_over, _SECONDS):
+            if await wait_done(is_over, _SECONDS):
                 return
             with self._lock:
                 runs = dict(self._runs)

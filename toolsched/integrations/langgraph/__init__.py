@@ -68,7 +68,9 @@ class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
     def __init__(self, scheduler: Scheduler, *, hints: HintsByName | None = None) -> None:
         definitions = portable_definitions(scheduler)
         self.tools = [
-            _Offered(name=d["name"], description=d["description"], args_schema=d["input_schema"])
+            _OfferedTool(
+                name=d["name"], description=d["description"], args_schema=d["input_schema"]
+            )
             for d in definitions
         ]
         self._declarations = Declarations(hints, definitions)
@@ -81,7 +83,7 @@ class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
             return rendered(handler(_with(request, arguments)), seat)
 
         with self._seating.seat(request) as seat:
-            if isinstance(request.tool, _Offered):
+            if isinstance(request.tool, _OfferedTool):
                 return handler(request)
             guest, call = self._guest(request, seat, run)
             return guest_answer(seat, guest, seat.turn.run(seat.position, call))
@@ -96,7 +98,7 @@ class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
             return rendered(await work, seat)
 
         with self._seating.seat(request) as seat:
-            if isinstance(request.tool, _Offered):
+            if isinstance(request.tool, _OfferedTool):
                 return await handler(request)
             guest, call = self._guest(request, seat, run)
             return guest_answer(seat, guest, await seat.turn.arun(seat.position, call))
@@ -209,7 +211,7 @@ def _runtime(config: RunnableConfig) -> dict[str, Any]:
     return {} if has_one else {"runtime": Runtime()}
 
 
-class _Offered(BaseTool):
+class _OfferedTool(BaseTool):
     """One of the scheduler's tools, as LangChain sees it."""
 
     def _run(self, /, **arguments: Any) -> ToolMessage:

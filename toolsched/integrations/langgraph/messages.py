@@ -11,7 +11,7 @@ from toolsched.core.errors import ToolError
 from toolsched.formats.common import encoded, field, items
 from toolsched.integrations.guest import Guest, with_blocks
 from toolsched.integrations.langgraph.seating import Seat, latest_answers
-from toolsched.integrations.turn import final_text
+from toolsched.integrations.message_batch import final_text
 from toolsched.tools.render import Rendered
 
 Answer = ToolMessage | Command[Any]

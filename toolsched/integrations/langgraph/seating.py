@@ -15,7 +15,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from toolsched.core.calls import Call
 from toolsched.formats.common import field, items
 from toolsched.integrations.guest import Arguments
-from toolsched.integrations.turn import Turn
+from toolsched.integrations.message_batch import MessageBatch
 from toolsched.scheduler import Scheduler
 
 BARE_CALLS = "__toolsched_bare_calls"
@@ -25,7 +25,7 @@ BARE_CALLS = "__toolsched_bare_calls"
 class Seat:
     """One call's place in its turn."""
 
-    turn: Turn
+    turn: MessageBatch
     position: int
     id: str
 
@@ -39,7 +39,9 @@ current_seat: ContextVar[Seat] = ContextVar("toolsched seat")
 class _Table:
     """A message's turn, with the calls that have yet to take their seats."""
 
-    def __init__(self, turn: Turn, calls: Sequence[ToolCall], answered: Collection[str]) -> None:
+    def __init__(
+        self, turn: MessageBatch, calls: Sequence[ToolCall], answered: Collection[str]
+    ) -> None:
         self.turn = turn
         self.free = dict(enumerate(calls))
         self.seated = 0
@@ -97,7 +99,7 @@ class Seating:
         key = step, (step and field(message, "id")) or id(message)
         if (table := self._tables.get(key)) and table.has_room_for(call):
             return table
-        turn = Turn(self._scheduler, request.runtime.context, patience=1)
+        turn = MessageBatch(self._scheduler, request.runtime.context, patience=1)
         answered = {each.tool_call_id for each in latest_answers(messages)}
         table = _Table(turn, items(message, "tool_calls"), answered)
         if message:

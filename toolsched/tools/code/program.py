@@ -10,12 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from toolsched.core.calls import Media, Outcome
 from toolsched.core.errors import ToolError
-from toolsched.core.text import jsonable, size_text, strict, utf8
 from toolsched.tools.code.stubs import LEGAL_NAME, PRELOADED, parameter_order, stub
 from toolsched.tools.code.weight import weight
 from toolsched.tools.render import Rendered, returned
 from toolsched.tools.tool import AnyTool, Tool
 from toolsched.tools.toolbox import aliases
+from toolsched.values.text import jsonable, size_text, strict, utf8
 
 
 class SubCalls(Protocol):

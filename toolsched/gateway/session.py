@@ -1,0 +1,141 @@
+"""`ClientRun`: one client, or all those that the protocol gives no session, and their run."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Awaitable
+from contextlib import suppress
+from itertools import count
+
+from mcp import types
+from mcp.shared.subscriptions import ResourceUpdated, ServerEvent, event_to_notification
+
+from toolsched.core.calls import Call, Result
+from toolsched.core.errors import RunCancelled
+from toolsched.gateway.caller import Context, Json, is_wanted
+from toolsched.run import Run
+from toolsched.scheduler import Scheduler
+from toolsched.values.text import describe
+
+logger = logging.getLogger("toolsched")
+
+_MOST_UNSENT = 1000
+
+
+class _HeldRun:
+    """A run that many requests share. It has a task, as it is entered and left in the same one."""
+
+    def __init__(self, run: Run) -> None:
+        self.opened: asyncio.Future[Run] = asyncio.Future()
+        self._is_over = asyncio.Event()
+        self.task = asyncio.create_task(self._hold(run), context=contextvars.Context())
+
+    def end(self) -> None:
+        self._is_over.set()
+        if self.opened.cancel():  # it may be waiting for a server to start
+            self.task.cancel()
+
+    async def _hold(self, run: Run) -> None:
+        try:
+            async with run:
+                self.opened.set_result(run)
+                if run.url:
+                    logger.warning("A client's calls are at %s", run.url)
+                await self._is_over.wait()
+        except Exception as error:
+            logger.warning("A client's run failed: %s", describe(error))
+            if not self.opened.done():
+                self.opened.set_exception(error)
+                self.opened.exception()  # there may be nobody left to read it
+
+
+class ClientRun:
+    """Its run opens at its first call, so that a client that only lists tools needs no Prefect.
+
+    After `idle_seconds` without a call, a run that is shared or cancelled gives way to a new one.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runs: set[asyncio.Task[None]],
+        idle_seconds: float,
+        is_shared: bool = False,
+    ) -> None:
+        self.is_shared = is_shared
+        self.log_level = "info"
+        self.watched: set[str] = set()
+        self._scheduler = scheduler
+        self._runs = runs
+        self._idle_seconds = idle_seconds
+        self._numbers = count(1)
+        self._door = asyncio.Lock()  # first come, first served, while the run opens
+        self._held: _HeldRun | None = None
+        self._calls = 0
+        self._idle: asyncio.TimerHandle | None = None
+        self._was_idle = False
+        self._news: asyncio.Queue[types.ServerNotification] = asyncio.Queue(_MOST_UNSENT)
+
+    def new_call(self, name: str, arguments: Json) -> Call:
+        return Call(id=str(next(self._numbers)), name=name, arguments=arguments)
+
+    async def submit(self, call: Call, client_name: str | None) -> Result:
+        """Raises `ToolschedError` if there is no run to take the call."""
+        self._calls += 1
+        if self._idle:
+            self._idle.cancel()
+        try:
+            self._open(client_name)  # before the door, so that all who wait share one attempt
+            async with self._door:
+                result = await self._place(call, client_name)
+            return await result
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._idle = asyncio.get_running_loop().call_later(self._idle_seconds, self._rest)
+
+    def end(self) -> None:
+        """End the run. It closes in its own task."""
+        if self._held:
+            self._held.end()
+            self._held = None
+
+    def tell(self, news: ServerEvent | types.ServerNotification) -> None:
+        if isinstance(news, ResourceUpdated) and news.uri not in self.watched:
+            return
+        notification = event_to_notification(news, {}) if isinstance(news, ServerEvent) else news
+        if is_wanted(notification, self.log_level):
+            with suppress(asyncio.QueueFull):
+                self._news.put_nowait(notification)
+
+    async def attend(self, ctx: Context) -> None:
+        """Send a legacy client what it is told, until cancelled."""
+        while True:
+            await ctx.session.send_notification(await self._news.get())
+
+    def _open(self, client_name: str | None) -> _HeldRun:
+        if not self._held or self._held.task.done():
+            name = f"gateway for {client_name}" if client_name else "gateway"
+            self._held = _HeldRun(self._scheduler.open(name=name))
+            self._runs.add(self._held.task)
+            self._held.task.add_done_callback(self._runs.discard)
+        return self._held
+
+    async def _place(self, call: Call, client_name: str | None) -> Awaitable[Result]:
+        run = await asyncio.shield((self._held or self._open(client_name)).opened)
+        was_idle, self._was_idle = self._was_idle, False
+        try:
+            return run.submit(call)
+        except RunCancelled:
+            if not was_idle:
+                raise RunCancelled(
+                    "an operator has stopped this client's calls. Tell the user. "
+                    f"Calls are taken again after {self._idle_seconds:g} s without one"
+                ) from None
+        self.end()
+        return await self._place(call, client_name)
+
+    def _rest(self) -> None:
+        self._was_idle = True
+        if self.is_shared:
+            self.end()

@@ -1,0 +1,196 @@
+"""One message's calls as one batch, though a framework hands them over one by one.
+
+A call runs only if the framework hands it over, so its approvals and hooks all hold. It is
+submitted as soon as the calls before it have been, and runs on its caller's loop and in its
+caller's context. The batch opens with the first call and ends when the last has its result.
+"""
+
+import asyncio
+import atexit
+import threading
+from concurrent.futures import Future, wait
+from contextvars import Context, ContextVar, copy_context
+from typing import Any
+
+from toolsched.core.calls import Outcome, Request, Result, last_word
+from toolsched.formats.common import output
+from toolsched.formats.images import Album
+from toolsched.formats.limits import STRICTEST
+from toolsched.integrations.line import Line
+from toolsched.run import Run, make_current, queue_of
+from toolsched.runtime.queue import Queue
+from toolsched.scheduler import Scheduler, run_of
+from toolsched.threads import (
+    SharedLoop,
+    call_soon,
+    clear_after_fork,
+    new_future,
+    on_sigterm,
+    run_in_background,
+    wait_done,
+    wait_shielded,
+)
+from toolsched.values.text import label
+
+_GRACE_SECONDS = 0.1  # for more calls to come, and share `max_batch_bytes` by their real sizes
+_EXIT_SECONDS = 5
+
+_inside: ContextVar[tuple["MessageBatch", ...]] = ContextVar("toolsched turns", default=())
+
+
+class MessageBatch:
+    """Calls are known by their position in the message, and may come from any thread.
+
+    Args:
+        context: What the scheduler's tools get as their `ToolContext`.
+        patience: Seconds to wait for a call that is expected and does not come.
+    """
+
+    def __init__(self, scheduler: Scheduler, context: Any, *, patience: float) -> None:
+        self.stopper: Result | None = None
+        self.album = Album(STRICTEST)
+        self.line = Line()
+        self.callers = 0
+        self._scheduler = scheduler
+        self._context = context
+        self._patience = patience
+        self._lock = threading.Lock()
+        self._loop = SharedLoop()
+        self._arrivals = 0
+        self._open: _OpenBatch | None = None
+
+    def run(self, position: int, request: Request) -> Result:
+        turn = self._to_join(position)
+        return turn._loop.block_on(turn._run(position, request))
+
+    async def arun(self, position: int, request: Request) -> Result:
+        """Cancelling this cancels that call alone, and waits until it has settled."""
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task
+        with on_sigterm(lambda: call_soon(loop, task.cancel)):
+            return await self._to_join(position)._run(position, request)
+
+    async def end(self) -> None:
+        """The framework will hand over no more calls, whichever are still expected."""
+        await self._end_if_idle(self._arrivals)
+
+    def _to_join(self, position: int) -> "MessageBatch":
+        """A call from inside a tool cannot wait for the tool's batch."""
+        if self not in _inside.get():
+            return self
+        self.line.leave(position)
+        return MessageBatch(self._scheduler, self._context, patience=0)
+
+    async def _run(self, position: int, request: Request) -> Result:
+        self.line.arrive(position)
+        with self._lock:
+            self.callers += 1
+            self._arrivals += 1
+            batch = self._open = self._open or _OpenBatch(self._scheduler, self._context)
+        try:
+            result = await self._answer(batch, position, request)
+        except BaseException as error:
+            self.line.leave(position)
+            await self._leave(is_cancelled=not isinstance(error, Exception))
+            raise
+        await self._leave(is_cancelled=False)
+        return result
+
+    async def _answer(self, batch: "_OpenBatch", position: int, request: Request) -> Result:
+        run, queue = await batch.opened()
+        await self.line.reach_front(position, self._patience)
+        if stopper := self.stopper:  # perhaps in a batch that gave up waiting for this call
+            queue.batch.stop(Outcome.stopped_by(f"'{label(stopper.id)}' ({label(stopper.name)})"))
+        variables = copy_context()
+        variables.run(make_current, run)
+        variables.run(_inside.set, (*_inside.get(), self))
+        job = queue.add(request, variables)
+        self.line.leave(position)
+
+        result = await queue.result(job)
+        if last_word(result) is not None:
+            self.stopper = result
+        if not queue.is_capped:
+            return result
+        while await self.line.moves(_GRACE_SECONDS) or not queue.batch.idle.done():
+            await wait_done(queue.batch.idle)
+        return await queue.fitted(job, to_come=len(self.line))
+
+    async def _leave(self, *, is_cancelled: bool) -> None:
+        with self._lock:
+            self.callers -= 1
+            batch, arrivals = None if self.callers else self._open, self._arrivals
+        if batch and self.line and not (is_cancelled or batch.ended.done()):
+            run_in_background(self._linger(batch, arrivals), Context())
+        elif batch:
+            await self._end_if_idle(arrivals, is_cancelled=is_cancelled)
+
+    async def _linger(self, batch: "_OpenBatch", arrivals: int) -> None:
+        """A framework may hand over the next call only once this one has returned."""
+        await wait_done(batch.ended, self._patience)
+        await self._end_if_idle(arrivals)
+
+    async def _end_if_idle(self, arrivals: int, *, is_cancelled: bool = False) -> None:
+        with self._lock:
+            if not self._open or self.callers or self._arrivals != arrivals:
+                return
+            batch, self._open = self._open, None
+        batch.end(is_cancelled=is_cancelled)
+        if cancelled := await wait_shielded(batch.ended):
+            raise cancelled
+
+
+def final_text(stopper: Result) -> str:
+    """What a `stop_after` call ends the agent's run with."""
+    return output(stopper.model_copy(update={"output": last_word(stopper)}))
+
+
+class _OpenBatch:
+    """Keeps a batch open, in the caller's run or else in one of its own.
+
+    That happens on the background loop, since a caller's loop may stop between two calls.
+    """
+
+    def __init__(self, scheduler: Scheduler, context: Any) -> None:
+        self._opened: Future[tuple[Run, Queue]] = new_future()
+        self._is_over: Future[bool] = new_future()  # and whether it was cancelled
+        self._once = threading.Lock()
+        _open_batches[self] = None
+        self.ended = run_in_background(self._hold(scheduler, context), copy_context())
+        self.ended.add_done_callback(lambda _: _open_batches.pop(self, None))
+
+    async def opened(self) -> tuple[Run, Queue]:
+        await wait_done(self._opened)
+        return self._opened.result()
+
+    def end(self, *, is_cancelled: bool = False) -> None:
+        if self._once.acquire(blocking=False):
+            self._is_over.set_result(is_cancelled)
+
+    async def _hold(self, scheduler: Scheduler, context: Any) -> None:
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task
+        self._is_over.add_done_callback(
+            lambda over: call_soon(loop, task.cancel) if over.result() else None
+        )
+        try:
+            async with run_of(scheduler) as run, queue_of(run, context) as queue:
+                queue.batch.cancelled.add_done_callback(lambda _: self.end())
+                self._opened.set_result((run, queue))
+                await wait_done(self._is_over)
+        except Exception as error:
+            if not self._opened.done():
+                self._opened.set_exception(error)
+            raise
+
+
+_open_batches: dict[_OpenBatch, None] = {}
+clear_after_fork(_open_batches)
+
+
+@atexit.register
+def _end_open_batches() -> None:
+    """A process may exit while a turn still expects a call, as after a pause for approval."""
+    for batch in (batches := list(_open_batches)):
+        batch.end()
+    wait([batch.ended for batch in batches], _EXIT_SECONDS)

@@ -1,0 +1,72 @@
+"""`Link`: one way of reaching a server, for the life of one session."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from mcp import types
+from mcp.shared.exceptions import MCPError
+from pydantic import ValidationError
+
+from toolsched.mcp.config import ServerConfig
+from toolsched.values.text import describe, label, problems, to_json
+
+Streams = tuple[Any, Any]
+"""What `mcp.Client` reads messages from and writes them to."""
+
+
+@dataclass
+class Delivery:
+    """What a link over HTTP saw of one call."""
+
+    request_id: types.RequestId | None = None
+    status: str = ""  # unless it was the usual one
+    is_sent: bool = False  # so a server that cannot be reached to resume the answer has had it
+    is_bad_request: bool = False
+    is_lost: bool = False  # no answer will come, yet the server may be at work on it
+
+
+current_delivery: ContextVar[Delivery] = ContextVar("delivery")
+"""The SDK sends each request in the context of its caller."""
+
+
+class Link(ABC):
+    """Once `is_over` is set, by either side, no new request uses the link."""
+
+    outlives_a_broken_response = False
+    refusal = ""  # the HTTP status of the latest request that was no call, if it was an error
+
+    def __init__(self, config: ServerConfig) -> None:
+        self.config = config
+        self.is_over = asyncio.Event()
+
+    @abstractmethod
+    def open(self) -> AbstractAsyncContextManager[Streams]: ...
+
+    def may_be_forgotten(self, within: float) -> bool:
+        """Whether a server that can restart in so many seconds may have lost the session unseen."""
+        return False
+
+    def explain(self, error: BaseException) -> str:
+        """Why a request failed, with whatever else the link has seen."""
+        if isinstance(error, ValidationError):
+            return f"its answer is not valid MCP: {problems(error, 3)}"
+        if isinstance(error, MCPError):
+            return describe(error.__cause__) if error.__cause__ else _told(error)
+        return str(error) if type(error) is TimeoutError else describe(error)
+
+
+def _told(error: MCPError) -> str:
+    """The server's message with its data, which may be a page that the user must visit."""
+    match error.data:
+        case {"elicitations": [_, *_] as asks} if all(_has_url(each) for each in asks):
+            pages = (f"{each['url']} {each.get('message', '')}".strip() for each in asks)
+            return "\n".join([f"{error}. Ask the user to visit this, then call again:", *pages])
+    return f"{error} {label(to_json(error.data), 4000)}" if error.data else str(error)
+
+
+def _has_url(ask: Any) -> bool:
+    return isinstance(ask, dict) and "url" in ask

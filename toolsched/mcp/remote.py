@@ -1,0 +1,171 @@
+"""A server at a URL: streamable HTTP, or the older transport of server-sent events."""
+
+import json
+import math
+import re
+import time
+from abc import abstractmethod
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
+from typing import Any
+
+import anyio
+import httpx2
+from mcp import types
+from mcp.client.oauth import Challenge, OAuthError
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+from mcp.shared.message import SessionMessage
+
+from toolsched.mcp.config import ServerConfig
+from toolsched.mcp.link import Link, Streams, current_delivery
+from toolsched.mcp.oauth import advice, auth_for
+from toolsched.values.masking import masked
+
+_SHORTEST_SECRET = 8  # characters; a shorter value would mask plain words
+
+
+class _Remote(Link):
+    """The SDK hides the HTTP status, which tells a refused call from one that may be running."""
+
+    def __init__(self, config: ServerConfig) -> None:
+        super().__init__(config)
+        self._tokens: deque[str] = deque(maxlen=10)  # the latest that were sent
+
+    def explain(self, error: BaseException) -> str:
+        """Without credentials, which a server or the HTTP library may have quoted."""
+        cause = error if isinstance(error, OAuthError) else error.__cause__
+        if isinstance(cause, OAuthError):
+            text = advice(cause, self.config)
+        elif isinstance(error, httpx2.HTTPStatusError):  # it quotes the URL, which may hold a key
+            text = _status(error.response)
+        else:
+            text = super().explain(error)
+        keys = (v for k, v in self.config.headers.items() if re.search("(?i)auth|key|token", k))
+        words = " ".join((*self._tokens, *keys)).split()
+        return masked(text, [word for word in words if len(word) >= _SHORTEST_SECRET])
+
+    def _http_client(self) -> httpx2.AsyncClient:
+        self._auth = auth_for(self.config)
+        return httpx2.AsyncClient(
+            auth=self._auth,
+            headers=self.config.headers,
+            timeout=httpx2.Timeout(30, read=None),  # the tool's own timeout bounds a call
+            event_hooks={"request": [self._send], "response": [self._see]},
+        )
+
+    async def _send(self, request: httpx2.Request) -> None:
+        if (token := request.headers.get("Authorization")) and token not in self._tokens:
+            self._tokens.append(token)
+        message = json.loads(await request.aread()) if request.method == "POST" else {}
+        request.extensions["toolsched.message"] = message
+        if message.get("method") == "initialize":  # a modern server's proxy may route by it
+            request.headers.setdefault("Mcp-Method", "initialize")
+        if message.get("method") == "tools/call" and (delivery := current_delivery.get(None)):
+            delivery.request_id = message["id"]
+            request.extensions["toolsched.delivery"] = delivery
+
+    async def _see(self, response: httpx2.Response) -> None:
+        message = response.request.extensions["toolsched.message"]
+        if not {"id", "method"} <= message.keys():
+            return
+        status = _status(response)
+        if delivery := response.request.extensions.get("toolsched.delivery"):
+            delivery.is_sent = not response.is_client_error
+            delivery.is_lost = await self._is_lost(response)
+            delivery.is_bad_request = response.status_code == HTTPStatus.BAD_REQUEST
+            delivery.status = status if response.is_error or delivery.is_lost else ""
+        else:
+            self.refusal = status if response.is_error else ""
+        await self._handle(response, message)
+
+    async def _is_lost(self, response: httpx2.Response) -> bool:
+        """Whether something on the way gave up on a request that the server may have got."""
+        if response.status_code == HTTPStatus.INTERNAL_SERVER_ERROR:
+            with suppress(ValueError):
+                types.jsonrpc_message_adapter.validate_json(await response.aread())
+                return False  # the server's own last word
+        return response.is_server_error or response.status_code in (408, 499)
+
+    @abstractmethod
+    async def _handle(self, response: httpx2.Response, request: dict[str, Any]) -> None:
+        """See the response to a request before the SDK does."""
+
+
+class Http(_Remote):
+    outlives_a_broken_response = True
+    _last_heard: float | None = None  # in a session
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Streams]:
+        async with (
+            self._http_client() as http,
+            streamable_http_client(
+                self.config.url,
+                http_client=http,
+                max_sse_event_size=None,
+                keep_open_on_network_error=True,
+            ) as streams,
+        ):
+            yield streams
+
+    def may_be_forgotten(self, within: float) -> bool:
+        return self._last_heard is not None and time.monotonic() - self._last_heard >= within
+
+    async def _is_lost(self, response: httpx2.Response) -> bool:
+        if not response.is_success:
+            return await super()._is_lost(response)
+        kind = response.headers.get("content-type", "").lower()
+        has_answer = kind.startswith(("application/json", "text/event-stream"))
+        return response.status_code == HTTPStatus.ACCEPTED or not has_answer
+
+    async def _handle(self, response: httpx2.Response, request: dict[str, Any]) -> None:
+        in_session = MCP_SESSION_ID in response.request.headers
+        if in_session or MCP_SESSION_ID in response.headers:
+            self._last_heard = time.monotonic() if response.is_success else -math.inf
+        # The protocol has 404 for a forgotten session, yet the reference servers answer 400.
+        # Only for a ping can that mean nothing else.
+        is_bad_ping = request["method"] == "ping" and response.status_code == HTTPStatus.BAD_REQUEST
+        if in_session and is_bad_ping:
+            response.status_code = HTTPStatus.NOT_FOUND
+
+
+class Sse(_Remote):
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Streams]:
+        self._inbox, received = anyio.create_memory_object_stream[SessionMessage | Exception]()
+        async with (
+            self._inbox,
+            received,
+            sse_client(
+                self.config.url,
+                httpx_client_factory=lambda *_, **__: self._http_client(),
+                max_sse_event_size=None,
+            ) as (events, outbox),
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(self._relay, events)
+            yield received, outbox
+            tasks.cancel_scope.cancel()
+
+    async def _relay(self, events: AsyncIterable[SessionMessage | Exception]) -> None:
+        with self._inbox, suppress(anyio.BrokenResourceError):
+            async for event in events:
+                await self._inbox.send(event)
+        self.is_over.set()
+
+    async def _handle(self, response: httpx2.Response, request: dict[str, Any]) -> None:
+        """At an error status the SDK would stop sending, and leave the request unanswered."""
+        is_for_oauth = self._auth and Challenge.from_response(response, self.config.url)
+        if response.is_error and not is_for_oauth:
+            response.status_code = HTTPStatus.ACCEPTED
+            error = types.ErrorData(code=types.INTERNAL_ERROR, message="the request failed")
+            answer = types.JSONRPCError(jsonrpc="2.0", id=request["id"], error=error)
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                await self._inbox.send(SessionMessage(answer))
+
+
+def _status(response: httpx2.Response) -> str:
+    return f"HTTP {response.status_code} {response.reason_phrase}".strip()

@@ -1,0 +1,1 @@
+"""Text, JSON forms, masking and references. Nothing here does I/O."""
