@@ -23,6 +23,7 @@ from toolsched.threads.loops import (
     new_loop,
     run_in_background,
     stop_idle_threads,
+    supervised,
 )
 from toolsched.threads.signals import on_sigterm
 
@@ -49,6 +50,7 @@ __all__ = [
     "single_flight",
     "start_thread",
     "stop_idle_threads",
+    "supervised",
     "wait_done",
     "wait_shielded",
 ]

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextvars
+import logging
 import selectors
 import threading
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ from toolsched.threads.signals import on_sigterm
 T = TypeVar("T")
 
 _PARK_SECONDS = 2
+_RESTART_SECONDS = 1
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
@@ -110,6 +112,18 @@ _shared = PerProcess(LoopThread)
 def run_in_background(work: Coroutine[Any, Any, T], context: contextvars.Context) -> Future[T]:
     """Run on the one loop that does the process's own work. No tool runs there to block it."""
     return ended(context.copy().run(_shared.get().start, work))
+
+
+async def supervised(name: str, work: Callable[[], Awaitable[object]]) -> None:
+    """Await `work()` until it ends well. Each time it fails, log that and start it again."""
+    while True:
+        try:
+            await work()
+        except Exception:
+            logging.getLogger("toolsched").exception("%s failed, and starts again.", name)
+            await asyncio.sleep(_RESTART_SECONDS)
+        else:
+            return
 
 
 def stop_idle_threads() -> None:
