@@ -235,6 +235,16 @@ def test_a_call_that_is_overlapped_during_a_freeze_knows_it():
     assert_nothing_is_held(world, [frozen, other])
 
 
+def test_a_holder_soon_knows_that_another_process_waits():
+    world = World()
+    holder, other = Process(world), Process(world)
+    holder.ask((True, 40))
+    other.after(30, other.ask, (False, 1))
+    for moment, is_wanted in [(30, False), (32, True), (39, True), (41, False)]:
+        world.run(until=moment)
+        assert (holder.policy.is_wanted, other.policy.is_wanted) == (is_wanted, False)
+
+
 def test_one_lease_serves_a_conversation_and_outlives_it_by_under_a_second():
     world = World()
     process = Process(world)

@@ -54,7 +54,7 @@ class LeasePolicy(Generic[T]):
         self._writer_follows = False
 
         self._cause: str | None = None
-        self._is_making_way = False
+        self._is_making_way = self._others_wait = False
         self._blocked_since: float | None = None
         self._surplus_since: float | None = None
         self._wrote_at = self._ran_at = self._looked_at = -math.inf
@@ -112,6 +112,11 @@ class LeasePolicy(Generic[T]):
         return bool(self._holdings.leases) and not self._cause
 
     @property
+    def is_wanted(self) -> bool:
+        """Whether another process was waiting for the scope when this one, its holder, looked."""
+        return self._others_wait and self._holdings.may_read
+
+    @property
     def first_waiting(self) -> T | None:
         return next(iter(self._queue), None)
 
@@ -150,6 +155,7 @@ class LeasePolicy(Generic[T]):
     def _let_through(self) -> None:
         holdings = self._holdings
         holdings.expire()
+        self._others_wait &= holdings.may_read
         while self._queue and not self._is_making_way:
             call, exclusive = next(iter(self._queue.items()))
             if not (holdings.may_write if exclusive else self._busy[False] < holdings.room):
@@ -326,6 +332,7 @@ class LeasePolicy(Generic[T]):
         is_in_the_way = False
         with suppress(ServerError):  # the leases in hand are good without it
             is_in_the_way = (yield from holdings.look("waiting")).held > holdings.held("waiting")
+            self._others_wait = is_in_the_way
             self._tenure = min(max(TENURE, 10 * (self._clock() - began)), 5 * TENURE)
             if is_in_the_way:
                 holdings.expect_refusal()

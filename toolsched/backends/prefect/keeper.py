@@ -43,6 +43,12 @@ class LeaseKeeper:
         with self._lock:
             return self._policy.cause
 
+    @property
+    def is_wanted(self) -> bool:
+        """Whether another process is known to wait for the scope while this one holds it."""
+        with self._lock:
+            return self._policy.is_wanted
+
     def open(self) -> None:
         with self._lock:
             self._policy.open_runs += 1
