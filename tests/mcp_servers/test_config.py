@@ -11,7 +11,7 @@ import pytest
 from tests.support.mcp_servers import HERE, one, unruly
 from toolsched import ConfigError, Scheduler
 from toolsched.mcp.config import read_config
-from toolsched.mcp.remote import Http
+from toolsched.mcp.remote import HttpClientTransport
 
 ENTRY = {"command": "sérver", "args": ["http://a//b", "/* c */", "d,]"]}
 CLEAN = json.dumps({"mcpServers": {"s": ENTRY}}, indent=2, ensure_ascii=False)
@@ -215,5 +215,5 @@ def test_a_refusal_does_not_quote_the_key_in_a_url(url, inprocess, caplog):
 
 def test_a_key_in_a_header_is_masked_also_where_an_error_escapes_it():
     entry = {"url": "http://127.0.0.1/mcp", "headers": {"X-Api-Key": "hunter2+/=="}}
-    link = Http(read_config({"s": entry})["s"])
+    link = HttpClientTransport(read_config({"s": entry})["s"])
     assert link.explain(OSError("no ?key=hunter2%2B%2F%3D%3D")) == "OSError: no ?key=**********"

@@ -33,9 +33,9 @@ from toolsched.gateway.caller import (
 )
 from toolsched.mcp.config import ServerConfig
 from toolsched.mcp.connection import Connection, progress_callback
-from toolsched.mcp.link import Link
 from toolsched.mcp.listing import mend_listings
 from toolsched.mcp.overrides import ServerOverride
+from toolsched.mcp.transport import ClientTransport
 
 T = TypeVar("T")
 Send = Callable[[Any], Awaitable[Json]]
@@ -121,7 +121,7 @@ class Upstream(Connection):
         return await (self._open_calls.make(caller, send, read_only) if caller else send())
 
     @asynccontextmanager
-    async def _client(self, link: Link, **options: Any) -> AsyncIterator[Client]:
+    async def _client(self, link: ClientTransport, **options: Any) -> AsyncIterator[Client]:
         # Started for a client, and not to be listed, it is a restart: its tools may have changed.
         changed = _LISTS if current_caller.get() else _LISTS[1:]
         current_caller.set(None)  # the session outlives the call that started it

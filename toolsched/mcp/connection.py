@@ -14,19 +14,23 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 
 from toolsched.core.errors import ToolError, ToolInterrupted
 from toolsched.mcp.config import ServerConfig
-from toolsched.mcp.link import Delivery, Link, current_delivery
 from toolsched.mcp.listing import each_tool, mend_listings
 from toolsched.mcp.overrides import ServerOverride
-from toolsched.mcp.remote import Http, Sse
-from toolsched.mcp.stdio import Process
+from toolsched.mcp.remote import HttpClientTransport, SseClientTransport
+from toolsched.mcp.stdio import StdioClientTransport
+from toolsched.mcp.transport import ClientTransport, Delivery, current_delivery
 from toolsched.threads import never_finalize
 from toolsched.tools.progress import reporter
 
 T = TypeVar("T")
 _Send = Callable[[Client], Awaitable[T]]
-_OpenClient = Callable[[Link], AbstractAsyncContextManager[Client]]
+_OpenClient = Callable[[ClientTransport], AbstractAsyncContextManager[Client]]
 
-_LINKS: dict[str, Callable[[ServerConfig], Link]] = {"stdio": Process, "http": Http, "sse": Sse}
+_TRANSPORTS: dict[str, Callable[[ServerConfig], ClientTransport]] = {
+    "stdio": StdioClientTransport,
+    "http": HttpClientTransport,
+    "sse": SseClientTransport,
+}
 _FASTEST_RESTART = 0.2  # seconds, of a server
 _PING_PATIENCE = 2
 
@@ -35,14 +39,14 @@ class _Session:
     """One life of a connection. It has a task, as a client is entered and left in the same one."""
 
     def __init__(self, config: ServerConfig, open_client: _OpenClient) -> None:
-        self.link = _LINKS[config.transport](config)
+        self.transport = _TRANSPORTS[config.transport](config)
         self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         self.users: set[asyncio.Task[Any]] = set()
         self.task = asyncio.create_task(self._live(open_client))
 
     def abort(self) -> None:
         """End it without waiting for its handshake or its users."""
-        self.link.is_over.set()
+        self.transport.is_over.set()
         self.task.cancel()
 
     async def confirm(self) -> None:
@@ -50,7 +54,7 @@ class _Session:
         try:
             await asyncio.wait_for(self.client.result().session.send_ping(), _PING_PATIENCE)
         except SessionNotFoundError:
-            self.link.is_over.set()
+            self.transport.is_over.set()
             raise
         except Exception:
             return
@@ -58,15 +62,15 @@ class _Session:
     async def _live(self, open_client: _OpenClient) -> None:
         fault: BaseException = ToolError("it was stopped")
         try:
-            async with open_client(self.link) as client:
+            async with open_client(self.transport) as client:
                 self.client.set_result(client)
-                await self.link.is_over.wait()
+                await self.transport.is_over.wait()
                 if self.users:  # each has an answer or a refusal of its own coming
                     await asyncio.wait(self.users)
         except Exception as error:
             fault = error
         finally:
-            self.link.is_over.set()
+            self.transport.is_over.set()
             if not self.client.done():
                 while isinstance(fault, BaseExceptionGroup):
                     fault = fault.exceptions[0]
@@ -146,9 +150,11 @@ class Connection:
             session.abort()
         await asyncio.gather(*(each.task for each in self._sessions), return_exceptions=True)
 
-    def _client(self, link: Link, **options: Any) -> AbstractAsyncContextManager[Client]:
+    def _client(
+        self, transport: ClientTransport, **options: Any
+    ) -> AbstractAsyncContextManager[Client]:
         return Client(
-            link.open(),
+            transport.open(),
             mode=self._mode,
             cache=None,
             middleware=options.pop("middleware", [mend_listings]),
@@ -173,16 +179,16 @@ class Connection:
 
     async def _send(self, session: _Session, send: _Send[T], read_only: bool) -> T:
         """Raises `SessionNotFoundError` only where it is safe to send the call again."""
-        if not read_only and session.link.may_be_forgotten(_FASTEST_RESTART):
+        if not read_only and session.transport.may_be_forgotten(_FASTEST_RESTART):
             await session.confirm()  # a write gets one try, which a stale session would waste
         current_delivery.set(delivery := Delivery())
         try:
             return await send(session.client.result())
         except SessionNotFoundError:
-            session.link.is_over.set()
+            session.transport.is_over.set()
             raise
         except Exception as error:
-            if delivery.is_bad_request and read_only and session.link.may_be_forgotten(0):
+            if delivery.is_bad_request and read_only and session.transport.may_be_forgotten(0):
                 await session.confirm()
             raise self._failure(session, delivery, error, read_only) from None
 
@@ -193,8 +199,8 @@ class Connection:
             return self._fault(session, what, error, delivery.status)
 
         is_broken = isinstance(error, ConnectionClosedError)
-        if is_broken and not session.link.outlives_a_broken_response:
-            session.link.is_over.set()
+        if is_broken and not session.transport.outlives_a_broken_response:
+            session.transport.is_over.set()
         if isinstance(error.__cause__, OAuthError):  # it was refused unread, or never sent
             return ToolError(fault("did not get the call"))
         if _is_unreachable(error) and not delivery.is_sent:
@@ -225,7 +231,7 @@ class Connection:
         await self.catch_up()
 
     def _current(self) -> _Session | None:
-        return next((each for each in self._sessions if not each.link.is_over.is_set()), None)
+        return next((each for each in self._sessions if not each.transport.is_over.is_set()), None)
 
     def _check_open(self) -> None:
         if self._closed.is_set():
@@ -261,8 +267,8 @@ class Connection:
     def _fault(
         self, session: _Session, what: str, error: Exception, status: str | None = None
     ) -> str:
-        status = session.link.refusal if status is None else status
-        text = f"the MCP server '{self.name}' {what}: {session.link.explain(error)}"
+        status = session.transport.refusal if status is None else status
+        text = f"the MCP server '{self.name}' {what}: {session.transport.explain(error)}"
         return f"{text} ({status})" if status else text
 
 

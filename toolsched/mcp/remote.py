@@ -20,14 +20,14 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared.message import SessionMessage
 
 from toolsched.mcp.config import ServerConfig
-from toolsched.mcp.link import Link, Streams, current_delivery
 from toolsched.mcp.oauth import advice, auth_for
+from toolsched.mcp.transport import ClientTransport, Streams, current_delivery
 from toolsched.values.masking import masked
 
 _SHORTEST_SECRET = 8  # characters; a shorter value would mask plain words
 
 
-class _Remote(Link):
+class _RemoteTransport(ClientTransport):
     """The SDK hides the HTTP status, which tells a refused call from one that may be running."""
 
     def __init__(self, config: ServerConfig) -> None:
@@ -94,7 +94,7 @@ class _Remote(Link):
         """See the response to a request before the SDK does."""
 
 
-class Http(_Remote):
+class HttpClientTransport(_RemoteTransport):
     outlives_a_broken_response = True
     _last_heard: float | None = None  # in a session
 
@@ -132,7 +132,7 @@ class Http(_Remote):
             response.status_code = HTTPStatus.NOT_FOUND
 
 
-class Sse(_Remote):
+class SseClientTransport(_RemoteTransport):
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Streams]:
         self._inbox, received = anyio.create_memory_object_stream[SessionMessage | Exception]()

@@ -24,7 +24,7 @@ from mcp.shared.exceptions import ConnectionClosedError
 from mcp.shared.message import SessionMessage
 
 from toolsched.mcp.config import ServerConfig
-from toolsched.mcp.link import Link, Streams
+from toolsched.mcp.transport import ClientTransport, Streams
 from toolsched.threads import shielded
 from toolsched.values.text import printable, to_json, utf8
 
@@ -36,7 +36,7 @@ _PATIENCE = 2  # seconds that a server has to end, after each way of asking
 _LAST_OUTPUT = 0.1  # seconds for the pipes of an ended server to empty
 
 
-class Process(Link, asyncio.SubprocessProtocol):
+class StdioClientTransport(ClientTransport, asyncio.SubprocessProtocol):
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config)
         self._line = bytearray()

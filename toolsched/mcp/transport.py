@@ -1,4 +1,4 @@
-"""`Link`: one way of reaching a server, for the life of one session."""
+"""`ClientTransport`: one way of reaching a server, for the life of one session."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ Streams = tuple[Any, Any]
 
 @dataclass
 class Delivery:
-    """What a link over HTTP saw of one call."""
+    """What a transport over HTTP saw of one call."""
 
     request_id: types.RequestId | None = None
     status: str = ""  # unless it was the usual one
@@ -33,8 +33,8 @@ current_delivery: ContextVar[Delivery] = ContextVar("delivery")
 """The SDK sends each request in the context of its caller."""
 
 
-class Link(ABC):
-    """Once `is_over` is set, by either side, no new request uses the link."""
+class ClientTransport(ABC):
+    """Once `is_over` is set, by either side, no new request uses the transport."""
 
     outlives_a_broken_response = False
     refusal = ""  # the HTTP status of the latest request that was no call, if it was an error
@@ -51,7 +51,7 @@ class Link(ABC):
         return False
 
     def explain(self, error: BaseException) -> str:
-        """Why a request failed, with whatever else the link has seen."""
+        """Why a request failed, with whatever else the transport has seen."""
         if isinstance(error, ValidationError):
             return f"its answer is not valid MCP: {problems(error, 3)}"
         if isinstance(error, MCPError):
