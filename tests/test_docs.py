@@ -1,13 +1,12 @@
 """The docs' code runs, their links lead somewhere, and the references leave nothing out."""
 
 import re
-import shutil
 
 import pytest
 
 import toolsched
 from tests.support.programs import ROOT
-from tests.support.release import CODE, run_script
+from tests.support.release import CODE, run_page
 from toolsched.cli import app
 from toolsched.settings import Settings
 
@@ -15,7 +14,6 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text("utf-8")
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-ON_PREFECT = ("README.md", "docs/approvals.md", "docs/prefect.md", "docs/services.md")
 
 
 def prose(page):
@@ -24,9 +22,7 @@ def prose(page):
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if CODE.search(text)])
 def test_the_code_of_a_page_runs_as_one_script(page, tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    backend = "prefect" if page in ON_PREFECT else "inprocess"
-    run_script("\n".join(CODE.findall(PAGES[page])), tmp_path, {"TOOLSCHED_BACKEND": backend})
+    run_page(ROOT, page, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,8 +1,9 @@
 import pytest
 
-from tests.support.release import unpack
+from tests.support.release import RELEASES, unpack
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    return unpack(tmp_path_factory.mktemp("release"))
+def releases(tmp_path_factory):
+    """The folder of each released version."""
+    return {version: unpack(version, tmp_path_factory.mktemp(version)) for version in RELEASES}

@@ -3,7 +3,8 @@ from dataclasses import replace
 from benchmarks.contention import Ledger, Player, audit, playing
 
 
-def test_processes_of_the_release_and_of_today_exclude_each_other(api, release, scope, tmp_path):
+def test_processes_of_a_release_and_of_today_exclude_each_other(api, releases, scope, tmp_path):
+    release = releases["0.1.0"]
     ledger = Ledger(tmp_path / scope)
     ledger.folder.mkdir()
     new = Player(str(ledger.folder), "new", 1, 48, 6, 0.03, one_run=True)

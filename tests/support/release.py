@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -11,15 +12,17 @@ import pytest
 
 from tests.support.programs import ROOT, require
 
-RELEASE = "5183943"
+RELEASES = {"0.1.0": "5183943", "0.2.0": "d622b39"}
 CODE = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+# The code of any other page needs no server.
+ON_PREFECT = ("README.md", "docs/approvals.md", "docs/prefect.md", "docs/services.md")
 
 
-def unpack(folder):
-    git = require("git", "git")
-    archive = subprocess.run([git, "archive", RELEASE], cwd=ROOT, capture_output=True)
+def unpack(version, folder):
+    git, commit = require("git", "git"), RELEASES[version]
+    archive = subprocess.run([git, "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs commit {RELEASE}")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs commit {commit}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
     return folder
@@ -37,3 +40,12 @@ def run_script(code, cwd, env=None):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def run_page(root, page, cwd):
+    """Run the code blocks of a page of the docs as one script."""
+    shutil.copytree(root / "examples", cwd / "examples")
+    blocks = CODE.findall((root / page).read_text("utf-8"))
+    assert blocks
+    backend = "prefect" if page in ON_PREFECT else "inprocess"
+    run_script("\n".join(blocks), cwd, {"TOOLSCHED_BACKEND": backend})
