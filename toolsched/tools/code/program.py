@@ -1,19 +1,21 @@
 """The built-in tool `run_code`, which runs a model's Python in the Monty sandbox."""
 
 import math
-import os
 from collections.abc import Awaitable, Callable
 from enum import Enum
+from functools import cached_property
 from typing import Any, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from toolsched.core.calls import Media, Outcome
 from toolsched.core.errors import ToolError
+from toolsched.tools.code.sandbox import claim_sandbox
+from toolsched.tools.code.source import SourceSecrets
 from toolsched.tools.code.stubs import LEGAL_NAME, PRELOADED, parameter_order, stub
 from toolsched.tools.code.weight import weight
 from toolsched.tools.render import Rendered, returned
-from toolsched.tools.tool import AnyTool, Tool
+from toolsched.tools.tool import AnyTool, Tool, secrets_of
 from toolsched.tools.toolbox import aliases
 from toolsched.values.text import jsonable, size_text, strict, utf8
 
@@ -84,11 +86,11 @@ _LONGEST_TRACE = 1_000_000
 _UNAWAITED = "[The program ended without awaiting all its calls. Those may or may not have run.]"
 
 
-_sandbox_owner: dict[None, int] = {}  # the id of the process that first ran a program
-
-
 class Program(Tool[..., Any]):
-    """A tool that calls tools. Its batch passes it `SubCalls`, and gives it no slot."""
+    """A tool that calls tools. Its batch passes it `SubCalls`, and gives it no slot.
+
+    It holds no sandbox and is cheap to make, so there may be one for each set of tools.
+    """
 
     def __init__(self, tools: list[AnyTool], limits: CodeLimits) -> None:
         self._limits = limits
@@ -102,15 +104,15 @@ class Program(Tool[..., Any]):
             timeout=limits.timeout,
         )
 
+    @cached_property
+    def _secrets(self) -> SourceSecrets | None:
+        takers = {name: tool for name, tool in self._tools.items() if secrets_of(tool)}
+        return SourceSecrets(takers) if takers else None
+
     async def _run(self, sub_calls: SubCalls, code: str, description: str = "") -> Rendered:
         from pydantic_monty import AsyncMonty, MontyError, ResourceLimits
 
-        # The sandbox's threads do not survive a fork. Using it then would hang parent and child.
-        if _sandbox_owner.setdefault(None, os.getpid()) != os.getpid():
-            raise ToolError(
-                "programs cannot run in this process, which was forked after its parent had run "
-                "one. Call the tools directly"
-            )
+        claim_sandbox()
         host = _Host(sub_calls, self._limits)
         sub_calls.if_cut_short(host.last_words)
         functions = {name: host.function(tool) for name, tool in self._tools.items()}

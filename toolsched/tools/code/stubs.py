@@ -6,6 +6,7 @@ import re
 import textwrap
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pydantic import PydanticUserError, TypeAdapter
 
@@ -23,6 +24,8 @@ LEGAL_NAME = re.compile(rf"(?!(?:{_RESERVED})$)[A-Za-z_][A-Za-z0-9_]*")
 _PLAIN = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _DEEPEST = 4
 
+_definitions: WeakKeyDictionary[AnyTool, str] = WeakKeyDictionary()
+
 
 def parameter_order(tool: AnyTool) -> list[str]:
     """Required ones first, as Python wants."""
@@ -31,6 +34,13 @@ def parameter_order(tool: AnyTool) -> list[str]:
 
 
 def stub(name: str, tool: AnyTool) -> str:
+    if tool not in _definitions:
+        _definitions[tool] = _definition(tool)
+    return f"async def {name}{_definitions[tool]}"
+
+
+def _definition(tool: AnyTool) -> str:
+    """All that follows the function's name."""
     root = tool.parameters
     parameters: list[str] = []
     by_dict: list[str] = []
@@ -51,7 +61,7 @@ def stub(name: str, tool: AnyTool) -> str:
     doc = "\n".join(filter(None, [tool.description, *notes]))
     doc = re.sub(r'\\|"(?="|$)', r"\\\g<0>", doc)  # so that it stays within its quotes
     body = textwrap.indent(f'"""{doc}"""' if doc else "...", "    ")
-    return f"async def {name}({', '.join(parameters)}) -> {_returns(tool)}:\n{body}"
+    return f"({', '.join(parameters)}) -> {_returns(tool)}:\n{body}"
 
 
 def _returns(tool: AnyTool) -> str:
