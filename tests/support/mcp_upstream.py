@@ -317,9 +317,9 @@ async def get_prompt(ctx):
 
 
 async def list_prompts(ctx):
-    """One on each page."""
-    page = int((ctx.params or {}).get("cursor", 0))
-    more = {"nextCursor": str(page + 1)} if page + 1 < len(PROMPTS) else {}
+    """One on each page. The first cursor is the empty string."""
+    page = len(ctx.params["cursor"]) + 1 if "cursor" in (ctx.params or {}) else 0
+    more = {"nextCursor": "." * page} if page + 1 < len(PROMPTS) else {}
     return {"prompts": [{"name": [*PROMPTS][page], "description": "A prompt."}]} | more
 
 

@@ -118,7 +118,7 @@ class Relay:
                 while True:
                     page = await upstream.request(method, params)
                     items += [item | {name: prefix + item[name]} for item in page[key]]
-                    if not (cursor := page.get("nextCursor")) or cursor in cursors:
+                    if (cursor := page.get("nextCursor")) is None or cursor in cursors:
                         break
                     cursors.add(cursor)
                     params = {"cursor": cursor}
