@@ -30,7 +30,7 @@ _CALLS = 40  # in each round of each kind of work
 
 _ROOT = str(Path(__file__).resolve().parents[1])
 _SERVER = {"command": sys.executable, "args": ["-m", "benchmarks.gateway"], "cwd": _ROOT}
-_SERVE = ["-m", "toolsched", "serve", "--mcp", "mcp.json"]
+_SERVE = ["-m", "toolsched", "serve", "--mcp", "mcp.json", "--settings", "toolsched.toml"]
 _QUIET = {"FASTMCP_CHECK_FOR_UPDATES": "off", "FASTMCP_LOG_LEVEL": "ERROR"}
 _WAYS = {
     "Direct": (_SERVER["args"], {}),
@@ -49,6 +49,33 @@ def times(server, rounds):
 def memory(calls):
     """By way, the gateway's resident MB after each fifth of the calls of one session."""
     return {way: asyncio.run(_memory(way, calls)) for way in (IN_PROCESS, DEFAULTS)}
+
+
+def vanishing(era, clients=5000, backend="prefect"):
+    """The gateway's descriptors, resident MB and bytes of error output, after each fifth of the
+    HTTP clients that come and leave without a word. It may have 1,024 descriptors.
+    """
+    return asyncio.run(_vanishing(era, clients, backend))
+
+
+async def _vanishing(era, clients, backend):
+    from tests.support.gateways import on_http
+    from tests.support.vanishing import TOOLS, Visitor, come_and_vanish
+
+    found = {}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "mine.py").write_text(TOOLS)
+        env = {"TOOLSCHED_BACKEND": backend}
+        with on_http(Path(folder), {}, "--tools=mine.py", env=env) as gateway:
+            process = psutil.Process(gateway.pid)
+            process.rlimit(psutil.RLIMIT_NOFILE, (1024, 1024))
+            idle = await Visitor(gateway.url, era).greet()
+            for done in range(clients // 5, clients + 1, clients // 5):
+                await come_and_vanish(gateway.url, era, clients // 5)
+                found[done] = process.num_fds(), process.memory_info().rss / 1e6, len(gateway.said)
+            preview = await idle.call("read", size=2_000_000)
+            assert "read_spill" in preview and len(preview) < 100_000, preview[:1000]
+    return found
 
 
 async def _times(server, rounds):

@@ -2,27 +2,24 @@
 
 import asyncio
 import json
+import os
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from mcp import Client
+from mcp import Client, StdioServerParameters
 
-from tests.support.gateways import names, text_of
+from tests.support.gateways import names, said, text_of
 from tests.support.mcp_servers import unruly
 from tests.support.processes import is_alive
 from tests.support.programs import free_port
 from tests.support.waiting import eventually
 from toolsched import ConfigError, Run
 from toolsched.gateway import launch
-from toolsched.settings import FILE, load_settings
+from toolsched.settings import load_settings
 
-PROJECT = """
-tools = ["theirs.py"]
-mcp = "theirs.json"
-mcp_overrides = {theirs.timeout = 5, mine.prefix = "renamed"}
-gateway.list_wait = 60
-"""
+FILE = Path("named.toml")
 
 
 @pytest.fixture(autouse=True)
@@ -45,32 +42,43 @@ def configure(name, servers):
 def served(monkeypatch):
     """Starts a gateway, and gives its tools' prefixes."""
 
-    async def start(file=FILE, **flags):
+    async def start(file=None, **flags):
         listed = []
 
-        async def serve(server):
-            async with Client(server, mode="legacy") as client:
+        async def serve(gateway):
+            async with Client(gateway.server, mode="legacy") as client:
                 listed.extend(await names(client))
 
-        monkeypatch.setattr(launch, "Stdio", lambda: SimpleNamespace(serve=serve))
+        monkeypatch.setattr(launch, "StdioEndpoint", lambda: SimpleNamespace(serve=serve))
         await launch.run_gateway(file, flags, "", None)
         return {name.partition("__")[0] for name in listed} - {"read_spill"}
 
     return start
 
 
-async def test_once_flags_name_code_a_file_that_was_only_found_adds_none(served, monkeypatch):
-    FILE.write_text(PROJECT)
-    assert await served(mcp=Path("mine.json")) == {"renamed"}
-    assert await served(tools=["mine.py"]) == {"mine_py"}
-    monkeypatch.setenv("TOOLSCHED_TOOLS", "mine.py")
-    assert await served(mcp=Path("mine.json")) == {"renamed", "mine_py"}
+async def test_a_folder_is_not_trusted_for_being_the_current_one(api):
+    """Any of these files, if it were read, would fail the start or the call."""
+    elsewhere = f"http://127.0.0.1:{free_port()}/api"
+    Path("toolsched.toml").write_text("not a setting = ")
+    Path(".env").write_text(f"PREFECT_API_URL={elsewhere}\nPREFECT_PROFILES_PATH=profiles.toml")
+    Path("profiles.toml").write_text(f"active = 'a'\nprofiles.a.PREFECT_API_URL = '{elsewhere}'")
+    Path("prefect.toml").write_text("client.max_retries = 'never'")
+    Path("pyproject.toml").write_text("[tool.prefect")
+    Path("mine.py").write_text("import os\ndef folder() -> str: return os.getcwd()")
+    arguments = ["-P", "-m", "toolsched", "serve", "--tools=mine.py"]
+    env = os.environ | {"TOOLSCHED_BACKEND": "prefect"}
+    async with Client(StdioServerParameters(command=sys.executable, args=arguments, env=env)) as it:
+        assert await said(it, "folder") == str(Path.cwd())
 
 
-async def test_a_file_that_is_named_or_is_all_there_is_brings_its_code(served):
-    FILE.write_text(PROJECT.replace(', mine.prefix = "renamed"', ""))
-    assert await served(Path("toolsched.toml"), tools=["mine.py"]) == {"mine_py", "theirs"}
-    assert await served(max_concurrency=2) == {"theirs_py", "theirs"}
+async def test_a_module_is_looked_for_beside_a_named_file_and_not_in_the_current_folder(
+    served, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    with pytest.raises(ConfigError, match="No module named 'theirs'"):
+        await served(tools=["theirs"])
+    FILE.write_text('tools = ["theirs"]\nmcp = "theirs.json"\ngateway.list_wait = 60')
+    assert await served(FILE) == {"theirs_py", "theirs"}
 
 
 @pytest.mark.parametrize(
@@ -79,7 +87,7 @@ async def test_a_file_that_is_named_or_is_all_there_is_brings_its_code(served):
 async def test_a_mistake_is_an_error_at_the_start(served, servers, complaint):
     FILE.write_text('mcp_overrides = {a.prefix = "", b.prefix = ""}')
     with pytest.raises(ConfigError, match=complaint):
-        await served(mcp=configure("mine", servers))
+        await served(FILE, mcp=configure("mine", servers))
 
 
 async def test_an_address_that_others_can_reach_needs_a_token():
@@ -107,12 +115,12 @@ async def test_upstreams_are_stopped_though_a_run_is_slow_to_end(monkeypatch):
         await end(*arguments)
         was_stopped.append(await asyncio.to_thread(eventually, lambda: not is_alive(*pids)))
 
-    async def serve(server):
-        async with Client(server) as client:
+    async def serve(gateway):
+        async with Client(gateway.server) as client:
             pids.append((await client.call_tool("mine__about")).structured_content["pid"])
 
     monkeypatch.setattr(Run, "__aexit__", slow_to_end)
-    monkeypatch.setattr(launch, "Stdio", lambda: SimpleNamespace(serve=serve))
+    monkeypatch.setattr(launch, "StdioEndpoint", lambda: SimpleNamespace(serve=serve))
     FILE.write_text("gateway.list_wait = 60")
     await launch.run_gateway(FILE, {"mcp": Path("mine.json")}, "", None)
     assert was_stopped == [True]

@@ -26,7 +26,7 @@ def serve(folder, servers, *flags, settings=""):
     (folder / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
     patience = "" if "list_wait" in settings else "gateway.list_wait = 60\n"
     (folder / "toolsched.toml").write_text(patience + settings)
-    return [*TOOLSCHED, "serve", "--mcp", "mcp.json", *flags]
+    return [*TOOLSCHED, "serve", "--mcp", "mcp.json", "--settings=toolsched.toml", *flags]
 
 
 def on_stdio(folder, servers, *flags, settings="", env=IN_PROCESS, **options):

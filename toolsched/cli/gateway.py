@@ -1,10 +1,12 @@
 """The command `serve`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from toolsched.cli.terminal import warn
 from toolsched.core.errors import ConfigError
 from toolsched.settings import FILE
 
@@ -28,18 +30,18 @@ def serve(
 
     Args:
         mcp: A desktop client's JSON file of `mcpServers`.
-        tools: A module name or a `.py` file with tools. Repeat it for more.
+        tools: A `.py` file with tools, or an installed module. Repeat it for more.
         code_mode: Offer the tool `run_code`.
         max_concurrency: The most calls of one client that run at once; 10 by default.
         scope: Share limits with the other runs of this scope; `none` shares nothing.
-        settings: A file in place of the current folder's `toolsched.toml`; `none` reads no file.
-            With `--mcp` or `--tools`, the current folder's file adds no tools or servers.
+        settings: A settings file. The current folder's `toolsched.toml` is read only if named.
         http: Serve streamable HTTP on this port instead, at the path `/mcp`.
         host: The address for `--http`. Any but loopback needs the setting `gateway.token`.
     """
     import asyncio
 
     from toolsched.gateway.launch import run_gateway
+    from toolsched.gateway.log_filter import RepeatFilter
 
     if host and http is None:
         raise ConfigError("--host is the address for HTTP; add --http PORT")
@@ -51,5 +53,9 @@ def serve(
         "scope": scope,
     }
     flags = {name: value for name, value in given.items() if value is not None}
-    file = None if settings == "none" else Path(settings).expanduser() if settings else FILE
+    file = Path(settings).expanduser() if settings and settings != "none" else None
+    if not settings and FILE.exists():
+        warn(f"{FILE.absolute()} is not read. If you trust it, name it with --settings.")
+    for handler in filter(None, [*logging.getLogger("toolsched").handlers, logging.lastResort]):
+        handler.addFilter(RepeatFilter())
     asyncio.run(run_gateway(file, flags, host or "127.0.0.1", http))

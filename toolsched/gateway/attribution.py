@@ -17,11 +17,11 @@ from toolsched.gateway.caller import Caller
 
 T = TypeVar("T")
 
-_AFTERLIFE = 10  # seconds that a server may go on with a call that was given up
+_LINGER_SECONDS = 10  # seconds that a server may go on with a call that was given up
 
 
 @dataclass(eq=False)
-class _Call:
+class _OpenCall:
     caller: Caller
     ended: asyncio.Future[None] = field(default_factory=asyncio.Future)
     is_given_up: bool = False
@@ -32,12 +32,12 @@ class OpenCalls:
     """The requests that one upstream is working on."""
 
     def __init__(self) -> None:
-        self._calls: list[_Call] = []
+        self._calls: list[_OpenCall] = []
         self._questions = 0
         self._one_at_a_time = asyncio.Lock()
 
     async def make(self, caller: Caller, send: Callable[[], Awaitable[T]], read_only: bool) -> T:
-        call = _Call(caller)
+        call = _OpenCall(caller)
         try:
             result = await self._make(call, send)
             if not (call.was_refused and read_only):
@@ -46,7 +46,7 @@ class OpenCalls:
             if not (call.was_refused and read_only):
                 raise
         async with self._one_at_a_time:
-            return await self._make(_Call(caller), send)
+            return await self._make(_OpenCall(caller), send)
 
     def caller(self) -> Caller | None:
         """The one whom something that the server says now must be for, if that is certain."""
@@ -68,7 +68,7 @@ class OpenCalls:
         finally:
             self._questions -= 1
 
-    async def _make(self, call: _Call, send: Callable[[], Awaitable[T]]) -> T:
+    async def _make(self, call: _OpenCall, send: Callable[[], Awaitable[T]]) -> T:
         self._calls.append(call)
         try:
             return await send()
@@ -78,18 +78,18 @@ class OpenCalls:
         finally:
             call.ended.set_result(None)
             if call.is_given_up:
-                asyncio.get_running_loop().call_later(_AFTERLIFE, self._calls.remove, call)
+                asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._calls.remove, call)
             else:
                 self._calls.remove(call)
 
 
-def _of_one_client(calls: list[_Call]) -> _Call | None:
+def _of_one_client(calls: list[_OpenCall]) -> _OpenCall | None:
     if len({each.caller.client for each in calls}) != 1:
         return None
     return next((each for each in reversed(calls) if not each.is_given_up), None)
 
 
-def _refusal(suspects: list[_Call]) -> MCPError:
+def _refusal(suspects: list[_OpenCall]) -> MCPError:
     for each in suspects:
         each.was_refused = True
     return MCPError(types.INVALID_REQUEST, "the gateway cannot tell which client this is for")

@@ -30,6 +30,7 @@ _HEARTBEAT = 2.0  # seconds of silence before a progress notification
 _MOST_UNSENT = 1000  # notifications; a flood beyond them is dropped
 _PARKED = "toolsched:"
 _PARKED_SECONDS = 600
+_MOST_PARKED = 500  # their clients may all have left
 _CAPABILITY = {
     "elicitation/create": "elicitation",
     "sampling/createMessage": "sampling",
@@ -44,14 +45,17 @@ def is_modern(ctx: Context) -> bool:
 
 
 @dataclass(frozen=True)
-class _Progress:
+class _ProgressNote:
     done: float
     total: float | None
     message: str
 
 
 class Caller:
-    """`client` is equal for the requests of one client, as far as they can be told apart."""
+    """One request of a client.
+
+    `client` is equal for the requests of one client, as far as they can be told apart.
+    """
 
     def __init__(self, ctx: Context, client: object | None, log_level: str | None) -> None:
         self.client = client or self
@@ -65,8 +69,8 @@ class Caller:
         self.questions: dict[str, tuple[Json, asyncio.Future[Json]]] = {}
         self._ctx = ctx
         self._loop = asyncio.get_running_loop()
-        self._news: asyncio.Queue[_Progress | types.ServerNotification | None] = asyncio.Queue()
-        self._last = _Progress(0, None, "")
+        self._news: asyncio.Queue[_ProgressNote | types.ServerNotification | None] = asyncio.Queue()
+        self._last = _ProgressNote(0, None, "")
         self._least = 0.0
 
     @property
@@ -79,12 +83,14 @@ class Caller:
     def start(self, work: Coroutine[Any, Any, Json]) -> None:
         """In a task of its own, which may outlive the request: see `Callers`."""
         token = current_caller.set(self)
-        with listening(lambda *told: call_soon(self._loop, lambda: self.tell(_Progress(*told)))):
+        with listening(
+            lambda *told: call_soon(self._loop, lambda: self.tell(_ProgressNote(*told)))
+        ):
             self.task = asyncio.create_task(work)
         current_caller.reset(token)
         self.task.add_done_callback(lambda _: self._news.put_nowait(None))
 
-    def tell(self, news: _Progress | types.ServerNotification) -> None:
+    def tell(self, news: _ProgressNote | types.ServerNotification) -> None:
         if self._news.qsize() < _MOST_UNSENT and is_wanted(news, self.log_level):
             self._news.put_nowait(news)
 
@@ -117,7 +123,7 @@ class Caller:
                     news = await self._news.get()
             except TimeoutError:
                 news = self._last
-            if isinstance(news, _Progress):
+            if isinstance(news, _ProgressNote):
                 await self._report(news)
             elif news:
                 await ctx.session.send_notification(news, ctx.request_id)
@@ -125,7 +131,7 @@ class Caller:
     def unanswered(self) -> Json:
         return {key: asked for key, (asked, answer) in self.questions.items() if not answer.done()}
 
-    async def _report(self, news: _Progress) -> None:
+    async def _report(self, news: _ProgressNote) -> None:
         """Progress must rise with each notification, so a repeat is raised by the least step."""
         done = max(news.done, self._least)
         self._last, self._least = news, math.nextafter(done, math.inf)
@@ -164,12 +170,17 @@ class Callers:
 
     def _park(self, caller: Caller) -> Json:
         state = _PARKED + secrets.token_urlsafe(32)
-        expiry = asyncio.get_running_loop().call_later(
-            _PARKED_SECONDS, lambda: self._parked.pop(state)[0].task.cancel()
-        )
+        expiry = asyncio.get_running_loop().call_later(_PARKED_SECONDS, self._give_up, state)
         self._parked[state] = caller, expiry
+        if len(self._parked) > _MOST_PARKED:
+            self._give_up(next(iter(self._parked)))
         questions = caller.unanswered()
         return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
+
+    def _give_up(self, state: str) -> None:
+        caller, expiry = self._parked.pop(state)
+        expiry.cancel()
+        caller.task.cancel()
 
     def _resume(self, params: Mapping[str, Any]) -> Caller:
         if not (found := self._parked.pop(params["requestState"], None)):

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from mcp import types
 
@@ -11,6 +12,7 @@ from toolsched.core.errors import ConfigError
 from toolsched.gateway.upstream import Upstream
 from toolsched.mcp.tool import McpTool, check_names
 from toolsched.scheduler import Scheduler, set_tools
+from toolsched.threads import supervised
 from toolsched.tools.tool import AnyTool
 from toolsched.values.text import printable
 
@@ -18,7 +20,7 @@ logger = logging.getLogger("toolsched")
 
 
 class Catalog:
-    """`on_change` is called whenever the tools are no longer what they were."""
+    """The tools that the gateway offers. `on_change` is called whenever they change."""
 
     def __init__(
         self,
@@ -70,9 +72,13 @@ class Catalog:
         try:
             while upstream in self._stale:
                 self._stale.remove(upstream)
-                self._take(upstream, *await upstream.list_tools())
+                what = f"Listing the tools of the MCP server '{upstream.name}'"
+                await supervised(what, partial(self._list, upstream))
         finally:
             del self._refreshing[upstream]
+
+    async def _list(self, upstream: Upstream) -> None:
+        self._take(upstream, *await upstream.list_tools())
 
     def _take(self, upstream: Upstream, listed: list[types.Tool], fault: str | None) -> None:
         """A list that cannot be had or used leaves the upstream with the tools that it had."""

@@ -1,27 +1,25 @@
 """Runs a gateway from the settings, until its client goes or a signal comes."""
 
 import asyncio
-import logging
 import os
 import re
 import signal
+import tempfile
 from collections.abc import Coroutine
-from contextlib import aclosing, suppress
+from contextlib import aclosing, chdir, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from toolsched.core.errors import ConfigError
 from toolsched.gateway.server import Gateway
-from toolsched.gateway.transports import Http, Stdio, is_loopback
+from toolsched.gateway.transports import HttpEndpoint, StdioEndpoint, is_loopback
 from toolsched.mcp.config import ServerConfig, read_config
 from toolsched.mcp.overrides import check_servers
 from toolsched.scheduler import Scheduler
-from toolsched.settings import FILE, Settings, load_settings, read_file
+from toolsched.settings import Settings, load_settings
 from toolsched.threads import call_soon
 from toolsched.tools.loading import load_tools
-
-logger = logging.getLogger("toolsched")
 
 _CODE = ("tools", "mcp")  # the settings that name code to run
 _STARTED_FROM = "TOOLSCHED_STARTED_FROM"  # for an upstream: each gateway's config above it, by line
@@ -31,41 +29,38 @@ _SERVE = re.compile(r"(^|[\s/\\])toolsched(\.exe|[@=\[]\S*)?\s+serve(\s|$)")
 async def run_gateway(
     file: Path | None, flags: dict[str, Any], host: str, port: int | None
 ) -> None:
-    """`flags` are settings, over those of `file`. Without a `port` it serves stdio."""
-    settings, left_out = _settings(file, flags)
-    transport = Stdio() if port is None else Http(host, port, settings.gateway.token)
-    own, configs = load_tools(settings.tools), _upstreams(settings, port)
-    if configs and "mcp" not in left_out:  # or else its overrides may be for its own servers
+    """Serve on HTTP, or without a `port` on stdio. `flags` are settings, over those of `file`.
+
+    An editor starts the gateway in whatever project is open. So nothing is read from the current
+    folder that the user has not named: no settings, neither ours nor Prefect's, and no module.
+    """
+    settings = load_settings(file, **flags)
+    endpoint = StdioEndpoint() if port is None else HttpEndpoint(host, port, settings.gateway.token)
+    if settings.backend == "prefect":
+        _import_prefect()
+    own, configs = load_tools(settings.tools, file and file.parent), _upstreams(settings, port)
+    if configs:
         check_servers(settings.mcp_overrides, configs)
     served = {name: config for name, config in configs.items() if config}
     if not (own or served):
-        raise ConfigError("there is nothing to serve; name some tools with --tools or --mcp")
+        raise ConfigError("there is nothing to serve; name some with --tools, --mcp or --settings")
     options = {key: value for key, value in flags.items() if key not in _CODE}
-    found = file if file and file.exists() else None
-    with Scheduler(own, mcp={}, settings_file=found, **options) as scheduler:
+    with Scheduler(own, mcp={}, settings_file=file, **options) as scheduler:
         async with aclosing(Gateway(scheduler, own, served, settings)) as gateway:
-            await _until_signalled(_serve(gateway, transport))
+            await _until_signalled(_serve(gateway, endpoint))
 
 
-def _settings(file: Path | None, flags: dict[str, Any]) -> tuple[Settings, list[str]]:
-    """Also what was left out. An editor starts the gateway in whatever project is open, so once
-    the flags name code, a file that was merely found there adds none.
-    """
-    is_found = file is FILE and any(key in flags for key in _CODE)
-    if not (left_out := [key for key in _CODE if is_found and key in read_file(FILE)]):
-        return load_settings(file, **flags), []
-    logger.warning(
-        "Not serving the %s of %s, as the flags name what to serve. --settings brings in a file's.",
-        " and ".join(left_out),
-        FILE.absolute(),
-    )
-    without = load_settings(None, **flags)
-    return load_settings(file, **flags | {key: getattr(without, key) for key in _CODE}), left_out
+def _import_prefect() -> None:
+    """Import it in an empty folder, as it reads the current one before it can be told not to."""
+    with tempfile.TemporaryDirectory() as empty, chdir(empty):
+        from toolsched.backends.prefect.folder_settings import ignore_current_folder
+
+        ignore_current_folder()
 
 
-async def _serve(gateway: Gateway, transport: Stdio | Http) -> None:
+async def _serve(gateway: Gateway, endpoint: StdioEndpoint | HttpEndpoint) -> None:
     await gateway.start()
-    await transport.serve(gateway.server)
+    await endpoint.serve(gateway)
 
 
 async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:

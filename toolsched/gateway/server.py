@@ -1,7 +1,7 @@
 """`Gateway`: the MCP server's handlers, and the life of what is behind them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
@@ -11,7 +11,6 @@ from mcp import types
 from mcp.server import NotificationOptions, Server
 from mcp.server.caching import CacheHint
 from mcp.server.models import InitializationOptions
-from mcp.server.streamable_http import MCP_SESSION_ID_HEADER
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
 from mcp.shared.subscriptions import ServerEvent, ToolsListChanged
 from mcp.types.methods import CACHEABLE_METHODS
@@ -21,21 +20,22 @@ from toolsched.core.errors import ToolschedError
 from toolsched.gateway import shapes
 from toolsched.gateway.caller import Caller, Callers, Context, Json, is_modern
 from toolsched.gateway.catalog import Catalog
+from toolsched.gateway.client_run import ClientRun, Notify
 from toolsched.gateway.relay import LISTS, Relay
-from toolsched.gateway.session import ClientRun
 from toolsched.gateway.upstream import VERSION, Upstream
 from toolsched.mcp.config import ServerConfig
 from toolsched.mcp.overrides import ServerOverride
 from toolsched.mcp.tool import McpTool
 from toolsched.scheduler import Scheduler
 from toolsched.settings import Settings
+from toolsched.threads import supervised
 from toolsched.tools.progress import reporter
 from toolsched.tools.tool import AnyTool
 
 _RUNS_FIRST = 1  # seconds; a client kills a server that takes more than a few to end
 
 
-class _Server(Server[Any]):
+class _ChangingServer(Server[Any]):
     def create_initialization_options(self, *_: Any, **__: Any) -> InitializationOptions:
         """Over HTTP the SDK offers no other way to say that lists change."""
         return super().create_initialization_options(NotificationOptions(True, True, True))
@@ -49,7 +49,10 @@ def _report_question(approval: Approval, answer: Future[Answer]) -> None:
 
 
 class Gateway:
-    """`scheduler` has the tools `own`, and no MCP servers: the gateway starts those itself."""
+    """An MCP `server` for any transport, with the upstreams and the clients' runs behind it.
+
+    `scheduler` has the tools `own`, and no MCP servers: the gateway starts those itself.
+    """
 
     def __init__(
         self,
@@ -71,9 +74,8 @@ class Gateway:
         self._bus = InMemorySubscriptionBus()
         self._background: set[asyncio.Task[None]] = set()
         idle_seconds = settings.gateway.idle_seconds
-        self._new_session = partial(ClientRun, scheduler, self._background, idle_seconds)
-        self._on_stdio, self._sessionless = self._new_session(), self._new_session(is_shared=True)
-        self._on_http: dict[str, ClientRun] = {}
+        self.new_client = partial(ClientRun, scheduler, self._background, idle_seconds)
+        self._on_stdio, self._sessionless = self.new_client(), self.new_client(is_shared=True)
         self._attended: set[ClientRun] = set()
         self.server = self._server()
         scheduler._config.on_question = _report_question
@@ -86,15 +88,27 @@ class Gateway:
     async def aclose(self) -> None:
         """Settle every call, end the runs, and stop the upstreams, even if Prefect is slow."""
         await self._callers.close()
-        for session in (self._on_stdio, self._sessionless, *self._on_http.values()):
-            session.end()
+        for client in (self._on_stdio, self._sessionless, *self._attended):
+            client.close()
         ended = asyncio.gather(*self._background, return_exceptions=True)
         await asyncio.wait([ended], timeout=_RUNS_FIRST)
         await self._catalog.close()
         await asyncio.gather(ended, *(each.close() for each in self._upstreams))
 
+    async def attend(self, client: ClientRun, notify: Notify, watched: Iterable[str] = ()) -> None:
+        """Tell a legacy client of changes. Cancel this when its session ends, to end its run."""
+        self._attended.add(client)
+        try:
+            await asyncio.gather(*(self._watch(client, uri) for uri in watched))
+            await supervised("Notifying a client", partial(client.send_news, notify))
+        finally:
+            self._attended.remove(client)
+            client.close()
+            while client.watched:
+                self._relay.unwatch(client.watched.pop())
+
     def _server(self) -> Server[Any]:
-        server = _Server(
+        server = _ChangingServer(
             "toolsched",
             version=VERSION,
             cache_hints=dict.fromkeys(CACHEABLE_METHODS, CacheHint()),  # type: ignore[arg-type]
@@ -114,38 +128,26 @@ class Gateway:
         for method in LISTS:
             add(method, types.RequestParams, lambda ctx, _: self._relay.listing(ctx.method))
         server.add_notification_handler(
-            "notifications/initialized", types.NotificationParams, self._attend
+            "notifications/initialized", types.NotificationParams, self._on_initialized
         )
         return server
 
-    def _session(self, ctx: Context) -> ClientRun:
+    def _client(self, ctx: Context) -> ClientRun:
         if ctx.request is None:
             return self._on_stdio
-        key = None if is_modern(ctx) else ctx.request.headers.get(MCP_SESSION_ID_HEADER)
-        return self._on_http.get(key or "", self._sessionless)
+        own = ctx.lifespan_context  # a session on HTTP puts its client there
+        return own if isinstance(own, ClientRun) else self._sessionless
 
     def _caller(self, ctx: Context) -> Caller:
-        session = self._session(ctx)
+        client = self._client(ctx)
         level: Any = (ctx.meta or {}).get(types.LOG_LEVEL_META_KEY)
-        client = None if session.is_shared else session
-        return Caller(ctx, client, level if is_modern(ctx) else session.log_level)
+        identity = None if client.is_shared else client
+        return Caller(ctx, identity, level if is_modern(ctx) else client.log_level)
 
-    async def _attend(self, ctx: Context, _: object) -> None:
-        """A legacy session, from its handshake on. The SDK cancels this when the session ends."""
-        key = "" if ctx.request is None else ctx.request.headers[MCP_SESSION_ID_HEADER]
-        if key and key not in self._on_http:
-            self._on_http[key] = self._new_session()
-        if (session := self._session(ctx)) in self._attended:
-            return
-        self._attended.add(session)
-        try:
-            await session.attend(ctx)
-        finally:
-            self._attended.remove(session)
-            self._on_http.pop(key, None)
-            session.end()
-            while session.watched:
-                self._relay.unwatch(session.watched.pop())
+    async def _on_initialized(self, ctx: Context, _: object) -> None:
+        """The SDK cancels this when the session ends. A session on HTTP is attended already."""
+        if ctx.request is None and self._on_stdio not in self._attended:
+            await self.attend(self._on_stdio, ctx.session.send_notification)
 
     async def _list_tools(self, *_: object) -> types.ListToolsResult:
         self._catalog.retry()
@@ -157,16 +159,16 @@ class Gateway:
         return tool.parameters if (tool := self._catalog.by_name.get(name)) else None
 
     async def _call_tool(self, ctx: Context, params: types.CallToolRequestParams) -> Json:
-        session, caller = self._session(ctx), self._caller(ctx)
+        client, caller = self._client(ctx), self._caller(ctx)
         if not (tool := self._catalog.by_name.get(params.name)):
             self._catalog.retry()
         caller.is_direct = isinstance(tool, McpTool)
-        known = None if session.is_shared else ctx.session.client_params
+        known = None if client.is_shared else ctx.session.client_params
 
         async def work() -> Json:
-            call = session.new_call(params.name, params.arguments or {})
+            call = client.new_call(params.name, params.arguments or {})
             try:
-                result = await session.submit(call, known.client_info.name if known else None)
+                result = await client.submit(call, known.client_info.name if known else None)
             except ToolschedError as error:
                 return shapes.failed(f"the call did not run, as {error}")
             return shapes.answered(result, caller, shapes.cap_of(tool, self._settings.spill))
@@ -182,21 +184,24 @@ class Gateway:
         return await self._callers.serve(ctx, self._caller(ctx), work)
 
     async def _set_level(self, ctx: Context, params: types.SetLevelRequestParams) -> Json:
-        self._session(ctx).log_level = params.level
+        self._client(ctx).log_level = params.level
         return {}
 
     async def _subscribe(
         self, ctx: Context, params: types.SubscribeRequestParams
     ) -> types.EmptyResult:
-        if params.uri not in (watched := self._session(ctx).watched):
-            watched.add(params.uri)
-            await self._relay.watch(params.uri)
+        await self._watch(self._client(ctx), params.uri)
         return types.EmptyResult()
+
+    async def _watch(self, client: ClientRun, uri: str) -> None:
+        if uri not in client.watched:
+            client.watched.add(uri)
+            await self._relay.watch(uri)
 
     async def _unsubscribe(
         self, ctx: Context, params: types.UnsubscribeRequestParams
     ) -> types.EmptyResult:
-        if params.uri in (watched := self._session(ctx).watched):
+        if params.uri in (watched := self._client(ctx).watched):
             watched.remove(params.uri)
             self._relay.unwatch(params.uri)
         return types.EmptyResult()
@@ -219,7 +224,7 @@ class Gateway:
             self._on_stdio.tell(news)
 
     def _announce(self, event: ServerEvent) -> None:
-        for session in self._attended:
-            session.tell(event)
+        for client in self._attended:
+            client.tell(event)
         self._background.add(publishing := asyncio.create_task(self._bus.publish(event)))
         publishing.add_done_callback(self._background.discard)

@@ -7,23 +7,32 @@ import os
 import secrets
 import socket
 from collections.abc import AsyncIterator, Generator
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, cast
+from typing import cast
 
 import anyio
 import uvicorn
-from mcp.server import Server
+from mcp.server.auth.middleware.bearer_auth import BearerAuthBackend, RequireAuthMiddleware
 from mcp.server.auth.provider import AccessToken
-from mcp.server.auth.settings import AuthSettings
 from mcp.server.stdio import stdio_server
-from mcp.server.transport_security import TransportSecuritySettings
-from pydantic import AnyHttpUrl, SecretStr
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.server.transport_security import RequestBodyLimitMiddleware, TransportSecuritySettings
+from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
+from pydantic import SecretStr
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.middleware.authentication import AuthenticationMiddleware
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from toolsched.core.errors import ConfigError
+from toolsched.gateway.server import Gateway
+from toolsched.gateway.sessions import HttpSessions
 from toolsched.threads import call_soon, start_thread
 from toolsched.values.text import utf8
 
@@ -34,7 +43,7 @@ _PATIENCE = 5  # seconds for a transport to close
 _LARGEST_REQUEST = 64 * 2**20
 
 
-class Stdio:
+class StdioEndpoint:
     """Takes both streams for the protocol. From then on, tools read nothing and print to stderr.
 
     It stands in for the SDK's files, which cannot be cancelled in mid-read, so that a signal would
@@ -49,8 +58,8 @@ class Stdio:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
 
-    async def serve(self, server: Server[Any]) -> None:
-        file = cast(anyio.AsyncFile[str], self)
+    async def serve(self, gateway: Gateway) -> None:
+        server, file = gateway.server, cast(anyio.AsyncFile[str], self)
         written = start_thread(self._write_all)
         try:
             async with stdio_server(file, file) as (read, write):
@@ -85,8 +94,8 @@ class Stdio:
                 self._output.flush()
 
 
-class Http:
-    """Binds at once, so that a bad address fails before any upstream starts."""
+class HttpEndpoint:
+    """Serves streamable HTTP. It binds at once, so a bad address fails before upstreams start."""
 
     def __init__(self, host: str, port: int, token: SecretStr | None) -> None:
         self._token = token
@@ -104,22 +113,26 @@ class Http:
         self._host = f"[{host}]" if ":" in host else host
         self.url = f"http://{self._host}:{self._listener.getsockname()[1]}/mcp"
 
-    async def serve(self, server: Server[Any]) -> None:
+    async def serve(self, gateway: Gateway) -> None:
         hosts = [f"{name}:*" for name in (*_LOOPBACK, self._host)]
-        guard: dict[str, Any] = {}
-        if self._token:
-            guard["auth"] = AuthSettings(issuer_url=AnyHttpUrl(self.url), resource_server_url=None)
-            guard["token_verifier"] = _OneToken(self._token)
-        app = server.streamable_http_app(
-            max_request_body_size=_LARGEST_REQUEST,
-            transport_security=TransportSecuritySettings(
-                allowed_hosts=hosts,
-                allowed_origins=[f"http://{host}" for host in hosts],
-                validate_host=self._is_local,  # elsewhere it has names that only others know
-            ),
-            **guard,
+        security = TransportSecuritySettings(
+            allowed_hosts=hosts,
+            allowed_origins=[f"http://{host}" for host in hosts],
+            validate_host=self._is_local,  # elsewhere it has names that only others know
         )
-        web = _WebServer(uvicorn.Config(app, log_config=None, access_log=False))
+        modern = StreamableHTTPSessionManager(
+            gateway.server, security_settings=security, max_request_body_size=_LARGEST_REQUEST
+        )
+        async with modern.run(), aclosing(HttpSessions(gateway, security)) as sessions:
+            legacy = RequestBodyLimitMiddleware(sessions, _LARGEST_REQUEST)
+            app: ASGIApp = _ByEra(legacy, modern.handle_request)
+            if self._token:
+                backend = BearerAuthBackend(_OneToken(self._token))
+                app = AuthenticationMiddleware(RequireAuthMiddleware(app, []), backend)
+            await self._listen(Starlette(routes=[Route("/mcp", app)]))
+
+    async def _listen(self, app: ASGIApp) -> None:
+        web = _WebServer(uvicorn.Config(app, lifespan="off", log_config=None, access_log=False))
         logger.warning("Serving MCP at %s", self.url)
         serving = asyncio.create_task(web.serve([self._listener]))
         try:
@@ -129,10 +142,23 @@ class Http:
             await asyncio.wait([serving], timeout=_PATIENCE)
 
 
+@dataclass(frozen=True)
+class _ByEra:
+    """Hands a request to the ASGI app for its era of the protocol."""
+
+    legacy: ASGIApp
+    modern: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        version = Headers(scope=scope).get(MCP_PROTOCOL_VERSION_HEADER)
+        is_legacy = version is None or version in HANDSHAKE_PROTOCOL_VERSIONS
+        await (self.legacy if is_legacy else self.modern)(scope, receive, send)
+
+
 class _WebServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Generator[None]:
-        """The gateway handles them."""
+        """Leave the signals alone, as the gateway handles them."""
         yield
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

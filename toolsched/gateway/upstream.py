@@ -36,6 +36,7 @@ from toolsched.mcp.connection import Connection, progress_callback
 from toolsched.mcp.listing import mend_listings
 from toolsched.mcp.overrides import ServerOverride
 from toolsched.mcp.transport import ClientTransport
+from toolsched.threads import supervised
 
 T = TypeVar("T")
 Send = Callable[[Any], Awaitable[Json]]
@@ -103,7 +104,7 @@ class Upstream(Connection):
         if uri in self._watches:
             return
         taken = asyncio.Event()
-        self._watches[uri] = _aside(self._watch(uri, taken))
+        self._watches[uri] = self._in_background(self._watch, uri, taken)
         with suppress(TimeoutError):
             await asyncio.wait_for(taken.wait(), _PATIENCE)
 
@@ -116,17 +117,23 @@ class Upstream(Connection):
         if watch := self._watches.pop(uri, None):
             watch.cancel()
 
+    def _in_background(
+        self, work: Callable[..., Awaitable[None]], *args: Any
+    ) -> asyncio.Task[None]:
+        following = supervised(f"Following the MCP server '{self.name}'", partial(work, *args))
+        return asyncio.create_task(following, context=contextvars.Context())
+
     async def _for_caller(self, send: Callable[[], Awaitable[T]], read_only: bool) -> T:
         caller = current_caller.get()
         return await (self._open_calls.make(caller, send, read_only) if caller else send())
 
     @asynccontextmanager
-    async def _client(self, link: ClientTransport, **options: Any) -> AsyncIterator[Client]:
+    async def _client(self, transport: ClientTransport, **options: Any) -> AsyncIterator[Client]:
         # Started for a client, and not to be listed, it is a restart: its tools may have changed.
         changed = _LISTS if current_caller.get() else _LISTS[1:]
         current_caller.set(None)  # the session outlives the call that started it
         async with super()._client(
-            link,
+            transport,
             middleware=[self._carry],
             message_handler=self._on_notification,
             elicitation_callback=partial(self._on_request, "elicitation/create"),
@@ -138,10 +145,10 @@ class Upstream(Connection):
             self.capabilities, self.instructions = client.server_capabilities, client.instructions
             for uri, stale in self._watches.items():
                 stale.cancel()
-                self._watches[uri] = _aside(self._watch(uri, asyncio.Event()))
+                self._watches[uri] = self._in_background(self._watch, uri, asyncio.Event())
             for event in changed:
                 self._hear(self, event)
-            following = _aside(_listen(client, asyncio.Event(), _ALL_LISTS))
+            following = self._in_background(_listen, client, asyncio.Event(), _ALL_LISTS)
             try:
                 yield client
             finally:
@@ -235,10 +242,6 @@ class Upstream(Connection):
 
 def _is_modern(client: Client) -> bool:
     return client.protocol_version in MODERN_PROTOCOL_VERSIONS
-
-
-def _aside(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    return asyncio.create_task(work, context=contextvars.Context())
 
 
 async def _set(client: Client, method: str, params: Json) -> None:

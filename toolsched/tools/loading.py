@@ -14,12 +14,12 @@ from toolsched.tools.toolbox import as_tool
 from toolsched.values.text import describe
 
 
-def load_tools(sources: Iterable[str]) -> list[AnyTool]:
-    """Import each module name or `.py` path, and gather its tools."""
+def load_tools(sources: Iterable[str], folder: Path | None = Path()) -> list[AnyTool]:
+    """Gather the tools of each `.py` path, or name of a module that is installed or in `folder`."""
     tools = []
     for source in sources:
         try:
-            module = _import(source)
+            module = _import(source, folder)
         except (Exception, SystemExit) as error:
             raise ConfigError(f"cannot import tools from '{source}': {describe(error)}") from error
         if not (found := _tools_in(module)):
@@ -28,9 +28,10 @@ def load_tools(sources: Iterable[str]) -> list[AnyTool]:
     return tools
 
 
-def _import(source: str) -> ModuleType:
+def _import(source: str, folder: Path | None) -> ModuleType:
     if not source.endswith(".py"):
-        _search_in(Path.cwd())
+        if folder:
+            _search_in(folder.absolute())
         return importlib.import_module(source)
     path = Path(source).expanduser().resolve(strict=True)
     _search_in(path.parent)

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import count
 
@@ -11,13 +11,15 @@ from mcp import types
 from mcp.shared.subscriptions import ResourceUpdated, ServerEvent, event_to_notification
 
 from toolsched.core.calls import Call, Result
-from toolsched.core.errors import RunCancelled
-from toolsched.gateway.caller import Context, Json, is_wanted
+from toolsched.core.errors import RunCancelled, ToolschedError
+from toolsched.gateway.caller import Json, is_wanted
 from toolsched.run import Run
 from toolsched.scheduler import Scheduler
 from toolsched.values.text import describe
 
 logger = logging.getLogger("toolsched")
+
+Notify = Callable[[types.ServerNotification], Awaitable[None]]
 
 _MOST_UNSENT = 1000
 
@@ -50,8 +52,9 @@ class _HeldRun:
 
 
 class ClientRun:
-    """Its run opens at its first call, so that a client that only lists tools needs no Prefect.
+    """A client's calls, and the notifications that it is owed.
 
+    Its run opens at its first call, so that a client that only lists tools needs no Prefect.
     After `idle_seconds` without a call, a run that is shared or cancelled gives way to a new one.
     """
 
@@ -69,11 +72,12 @@ class ClientRun:
         self._runs = runs
         self._idle_seconds = idle_seconds
         self._numbers = count(1)
-        self._door = asyncio.Lock()  # first come, first served, while the run opens
+        self._placing = asyncio.Lock()  # keeps the order of arrival while the run opens
         self._held: _HeldRun | None = None
         self._calls = 0
         self._idle: asyncio.TimerHandle | None = None
         self._was_idle = False
+        self._is_closed = False
         self._news: asyncio.Queue[types.ServerNotification] = asyncio.Queue(_MOST_UNSENT)
 
     def new_call(self, name: str, arguments: Json) -> Call:
@@ -85,20 +89,21 @@ class ClientRun:
         if self._idle:
             self._idle.cancel()
         try:
-            self._open(client_name)  # before the door, so that all who wait share one attempt
-            async with self._door:
+            self._open(client_name)  # before the lock, so that all who wait share one attempt
+            async with self._placing:
                 result = await self._place(call, client_name)
             return await result
         finally:
             self._calls -= 1
-            if not self._calls:
+            if not (self._calls or self._is_closed):
                 self._idle = asyncio.get_running_loop().call_later(self._idle_seconds, self._rest)
 
-    def end(self) -> None:
-        """End the run. It closes in its own task."""
-        if self._held:
-            self._held.end()
-            self._held = None
+    def close(self) -> None:
+        """Take no more calls, and end the run. It closes in its own task."""
+        self._is_closed = True
+        if self._idle:
+            self._idle.cancel()
+        self._end_run()
 
     def tell(self, news: ServerEvent | types.ServerNotification) -> None:
         if isinstance(news, ResourceUpdated) and news.uri not in self.watched:
@@ -108,12 +113,19 @@ class ClientRun:
             with suppress(asyncio.QueueFull):
                 self._news.put_nowait(notification)
 
-    async def attend(self, ctx: Context) -> None:
+    async def send_news(self, notify: Notify) -> None:
         """Send a legacy client what it is told, until cancelled."""
         while True:
-            await ctx.session.send_notification(await self._news.get())
+            await notify(await self._news.get())
+
+    def _end_run(self) -> None:
+        if self._held:
+            self._held.end()
+            self._held = None
 
     def _open(self, client_name: str | None) -> _HeldRun:
+        if self._is_closed:
+            raise ToolschedError("its session has ended")
         if not self._held or self._held.task.done():
             name = f"gateway for {client_name}" if client_name else "gateway"
             self._held = _HeldRun(self._scheduler.open(name=name))
@@ -132,10 +144,10 @@ class ClientRun:
                     "an operator has stopped this client's calls. Tell the user. "
                     f"Calls are taken again after {self._idle_seconds:g} s without one"
                 ) from None
-        self.end()
+        self._end_run()
         return await self._place(call, client_name)
 
     def _rest(self) -> None:
         self._was_idle = True
         if self.is_shared:
-            self.end()
+            self._end_run()

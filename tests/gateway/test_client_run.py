@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from toolsched import RunCancelled, Scheduler, ServerError
-from toolsched.gateway.session import ClientRun
+from toolsched.gateway.client_run import ClientRun
 
 
 async def test_calls_that_wait_for_a_run_share_one_attempt_and_a_later_one_makes_another():
@@ -53,6 +53,6 @@ async def test_an_operator_stops_a_client_until_it_has_been_idle(api, caplog):
         await submit("b")
     await asyncio.sleep(0.02)  # on the session's own loop, so its timer comes first
     assert (await submit("c")).status == "ok"
-    session.end()
+    session.close()
     await asyncio.gather(operator, *runs)
     assert lines == ["a", "c"]
