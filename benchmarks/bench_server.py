@@ -10,7 +10,7 @@ import httpx
 import psutil
 
 from tests.support.postgres import prefect_on_postgres, stock_prefect
-from toolsched.localserver import control
+from toolsched.localserver import control, credentials
 from toolsched.settings import load_settings
 
 
@@ -38,6 +38,7 @@ def fresh_server():
         try:
             server = control.ensure(load_settings())
             os.environ["PREFECT_API_URL"] = server.api_url
+            os.environ["PREFECT_API_AUTH_STRING"] = credentials.auth_string(credentials.read(home))
             yield server.process()
         finally:
             control.stop(home)

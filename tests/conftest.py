@@ -43,10 +43,13 @@ def pytest_configure(config):
         AWS_DEFAULT_REGION="us-east-1",
         AWS_EC2_METADATA_DISABLED="true",
     )
+    # As `toolsched up` tells a user to: for Prefect's own clients, and for proxies and other homes.
+    from toolsched.localserver import control, credentials
+
+    token = credentials.read_or_create(home)
+    os.environ["PREFECT_API_AUTH_STRING"] = credentials.auth_string(token)
 
     def clean_up():
-        from toolsched.localserver import control
-
         control.stop(home)
         shutil.rmtree(home, ignore_errors=True)
 

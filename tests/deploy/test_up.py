@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -11,14 +12,14 @@ import pytest
 
 from tests.support.background import in_background
 from tests.support.deployments import deployment, ending, launch
-from tests.support.prefect_api import Api
+from tests.support.prefect_api import Api, holding
 from tests.support.processes import is_alive
 from tests.support.programs import ROOT, TOOLSCHED, free_port, toolsched
 from tests.support.waiting import eventually
 from tests.support.workshop import Workshop, writes
 from toolsched import ConfigError, Scheduler, SpillPolicy, tool
 from toolsched.deploy.project import Project
-from toolsched.localserver import control
+from toolsched.localserver import control, credentials
 from toolsched.settings import load_settings
 
 
@@ -37,14 +38,21 @@ def up(env):
 
 
 @pytest.fixture(scope="module")
-def served(up):
-    with Api(re.search(r"Prefect API: +(\S+)", up.said)[1]) as api:
+def exported(up):
+    return dict(re.findall(r"export (\w+)=(\S+)", up.said))
+
+
+@pytest.fixture(scope="module")
+def served(exported, env):
+    with Api(exported["PREFECT_API_URL"], Path(env["TOOLSCHED_HOME"])) as api:
         yield api
 
 
-def test_it_prints_the_address_of_the_ui(up):
-    page = httpx.get(re.search(r"Prefect UI: +(\S+)", up.said)[1], follow_redirects=True)
-    assert "<title>Prefect" in page.text
+def test_it_prints_a_link_that_opens_the_ui(up):
+    link = re.search(r"Prefect UI: +(\S+)", up.said)[1]
+    with httpx.Client(follow_redirects=True) as browser:
+        browser.get(link).raise_for_status()
+        assert "<title>Prefect" in browser.get(link.partition("?")[0]).text
 
 
 def test_three_deployments_are_made_and_none_stores_a_path(served):
@@ -54,7 +62,7 @@ def test_three_deployments_are_made_and_none_stores_a_path(served):
     assert str(ROOT) not in json.dumps(deployments)
 
 
-def test_a_schedule_fires_and_its_run_shows_tasks_and_a_spill_link(served):
+def test_a_schedule_fires_and_its_run_shows_tasks_and_a_spill_link(served, up, env):
     example = deployment(served, "run-batch/source-index")
     path = f"/deployments/{example['id']}/schedules/{example['schedules'][0]['id']}"
     served.ask("PATCH", path, {"schedule": {"interval": 10}})  # instead of every hour
@@ -77,7 +85,14 @@ def test_a_schedule_fires_and_its_run_shows_tasks_and_a_spill_link(served):
     }
     (artifact,) = [each for each in served.artifacts(run["id"]) if each["task_run_id"]]
     link = re.search(r"http://127\.0\.0\.1:\d+/spills/[\w./-]+", artifact["data"])[0]
-    assert "class Scheduler:" in httpx.get(link).raise_for_status().text
+    assert "class Scheduler:" in served.get(link).raise_for_status().text
+
+    token = credentials.read(Path(env["TOOLSCHED_HOME"]))
+    assert holding(token, env["TOOLSCHED_HOME"]) == ["token"]
+    children = psutil.Process(up.pid).children(recursive=True)
+    for child in children:
+        with suppress(psutil.Error):
+            assert token not in str(child.cmdline())
 
 
 def test_the_other_deployments_run_on_demand(served):
@@ -88,9 +103,9 @@ def test_the_other_deployments_run_on_demand(served):
     assert ending(served, pruning) == ("Completed", "Removed 0 files.")
 
 
-def test_beside_a_configured_server_it_runs_only_a_viewer(served, tmp_path):
+def test_beside_a_configured_server_it_runs_only_a_viewer(served, exported, tmp_path):
     port, home = free_port(), tmp_path / "home"
-    env = {"TOOLSCHED_HOME": str(home), "PREFECT_API_URL": served.api_url}
+    env = {"TOOLSCHED_HOME": str(home)} | exported
     policy = SpillPolicy(url=str(home / "spills"), viewer_url=f"http://127.0.0.1:{port}")
     with in_background([*TOOLSCHED, "up", f"--viewer-port={port}"], tmp_path, env) as up:
         up.until_it_says("Serving the spills")
@@ -121,10 +136,10 @@ def test_a_bad_file_is_refused_before_anything_starts(tmp_path, monkeypatch, tex
         Project.read(load_settings())
 
 
-def test_what_prefect_cannot_deploy_is_named_and_nothing_stays_running(served, tmp_path):
+def test_what_prefect_cannot_deploy_is_named_and_nothing_stays_running(exported, tmp_path):
     text = "deployments: [{name: a, entrypoint: 'gone.py:f', work_pool: {name: p}}]"
     (tmp_path / "prefect.yaml").write_text(text)
-    env = {"TOOLSCHED_HOME": str(tmp_path), "PREFECT_API_URL": served.api_url}
+    env = {"TOOLSCHED_HOME": str(tmp_path)} | exported
     refused = toolsched("up", cwd=tmp_path, env=env, timeout=120)
     assert refused.returncode == 2
     assert "gone.py" in refused.stderr

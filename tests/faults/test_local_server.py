@@ -4,7 +4,6 @@ import json
 import socket
 from contextlib import suppress
 
-import httpx
 import psutil
 import pytest
 
@@ -54,34 +53,26 @@ def test_two_first_runs_at_once_start_one_server(shop, own_home):
     assert daemons(own_home) == [control.running(own_home).pid]
 
 
-def test_it_listens_on_loopback_and_sends_no_analytics(start):
+def test_it_listens_on_loopback_and_sends_no_analytics(start, own_home):
     server = start()
     connections = server.process().net_connections()
     assert {each.laddr.ip for each in connections if each.status == "LISTEN"} == {"127.0.0.1"}
-    settings = httpx.get(f"{server.api_url}/admin/settings").json()
+    with Api(server.api_url, own_home) as api:
+        settings = api.ask("GET", "/admin/settings")
     assert settings["server"]["analytics_enabled"] is False
 
 
-def test_it_answers_its_own_pages_and_no_other_origin(start):
-    server = start()
-
-    def status(**headers):
-        return httpx.post(f"{server.api_url}/flows/count", headers=headers).status_code
-
-    assert status() == status(origin=server.url) == 200
-    assert status(origin="http://elsewhere.test") == status(origin="null") == 403
-    assert status(host=f"elsewhere.test:{server.port}") == 403
-
-
-def test_an_address_without_its_api_path_is_named_as_the_mistake(start):
-    refused = toolsched("limits", env={"PREFECT_API_URL": start().url})
+def test_an_address_without_its_api_path_is_named_as_the_mistake(api):
+    refused = toolsched("limits", env={"PREFECT_API_URL": api.api_url.removesuffix("/api")})
     assert refused.returncode == 2
     assert "is not a Prefect API" in refused.stderr
 
 
-def test_after_a_kill_and_a_restart_slots_are_still_held_and_none_leaks(shop, start, scope):
+def test_after_a_kill_and_a_restart_slots_are_still_held_and_none_leaks(
+    shop, start, own_home, scope
+):
     server = start()
-    with Api(server.api_url) as api:
+    with Api(server.api_url, own_home) as api:
         process = shop.start(writes("a", "b", hold="a"))
         shop.held_by()
         # What a kill between counting a slot and filing its lease leaves behind.
@@ -106,7 +97,7 @@ def test_a_server_that_dies_in_an_open_run_is_started_again(shop, start, own_hom
     revived = eventually(lambda: control.running(own_home), timeout=180)
     shop.let_go()
     assert statuses_of(process) == ["ok", "ok"]
-    with Api(revived.api_url) as api:
+    with Api(revived.api_url, own_home) as api:
         run_id = find_run(None, own_home, load_settings().spill).id
         assert len(api.task_runs(run_id, 2)) == 2
         assert (api.flow_run(run_id)["state_type"], api.held(scope)) == ("COMPLETED", (0, 0))

@@ -48,8 +48,8 @@ def name(spill):
     return locators.split(spill.locator)[1]
 
 
-def test_text_is_served_whole_as_plain_text_and_binary_data_as_a_download(address, spills):
-    text, data = (httpx.get(f"{address}/{name(each)}", timeout=60) for each in spills)
+def test_text_is_served_whole_as_plain_text_and_binary_data_as_a_download(address, spills, api):
+    text, data = (api.get(f"{address}/{name(each)}") for each in spills)
 
     assert (text.content, data.content) == (TEXT.encode(), b"\xff<html>")
     assert text.headers["content-type"] == "text/plain; charset=utf-8"
@@ -57,12 +57,13 @@ def test_text_is_served_whole_as_plain_text_and_binary_data_as_a_download(addres
     assert text.headers["x-content-type-options"] == "nosniff"
 
 
-def test_only_spills_are_served_and_nothing_is_listed_or_changed(address, spills):
+def test_only_spills_are_served_and_nothing_is_listed_or_changed(address, spills, api):
     url = httpx.URL(address)
+    signed_in = {"Authorization": api.get("/health").request.headers["Authorization"]}
 
     def status(method, path):  # httpx would resolve the dots before sending them
         connection = http.client.HTTPConnection(url.host, url.port, timeout=60)
-        connection.request(method, f"{url.path.rstrip('/')}/{path}")
+        connection.request(method, f"{url.path.rstrip('/')}/{path}", headers=signed_in)
         with connection.getresponse() as answer:
             connection.close()
             return answer.status

@@ -1,16 +1,30 @@
 """Reads a Prefect server as the UI does. A `run_id` is a `Run.id` or a flow run's id."""
 
+import os
+from contextlib import suppress
+from pathlib import Path
+
 import httpx
 
 from tests.support.waiting import eventually
+from toolsched.localserver import credentials
 
 FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
 
 
 class Api(httpx.Client):
-    def __init__(self, api_url):
-        # The server closes a connection after a 503, which would break the next request on it.
-        super().__init__(base_url=api_url, timeout=30, headers={"Connection": "close"})
+    def __init__(self, api_url, home=None):
+        """A local server other than the one that the tests share needs its `home`."""
+        secret = os.environ.get("PREFECT_API_AUTH_STRING", ":")
+        if home:
+            secret = credentials.auth_string(credentials.read(home))
+        super().__init__(
+            base_url=api_url,
+            auth=tuple(secret.split(":")),
+            timeout=30,
+            # The server closes a connection after a 503, which would break the next request on it.
+            headers={"Connection": "close"},
+        )
         self.api_url = api_url
 
     def ask(self, method, path, body=None):
@@ -53,6 +67,15 @@ class Api(httpx.Client):
     def _of_flow_run(self, kind, run_id):
         body = {"flow_runs": {"id": {"any_": [str(run_id)[:36]]}}}
         return self.ask("POST", f"/{kind}/filter", body)
+
+
+def holding(secret, folder):
+    """The names of the files under a folder, Prefect's database included, that hold a secret."""
+    found = []
+    for file in Path(folder).rglob("*"):
+        with suppress(OSError):
+            found += [file.name] * (secret.encode() in file.read_bytes())
+    return found
 
 
 class Backend:

@@ -48,7 +48,7 @@ def down() -> None:
     from toolsched.localserver import control
 
     home = load_settings().home
-    had_server = control.running(home)
+    had_server = (server := control.last_known(home)) and server.process()
     if stop_all(home):
         say("Stopped `toolsched up`.")
     control.stop(home)
@@ -74,10 +74,14 @@ def _run(settings: Settings, services: "Services", viewer_port: int) -> None:
         services.start(f"the worker of pool '{pool}'", command, environment)
 
     deployed = ", ".join(each.name for each in project.deployments) if project else None
-    say(f"Prefect UI:   {server.ui_url}")
+    say(f"Prefect UI:   {control.sign_in_link(settings.home, server.ui_url)}")
     say(f"Prefect API:  {server.address}")
     say(f"Spills:       {store.root}")
     say(f"Deployments:  {deployed or f'none, as this folder has no {FILE}'}")
+    if auth_string := server.environment.get("PREFECT_API_AUTH_STRING"):
+        say("For Prefect's own command line:")
+        say(f"  export PREFECT_API_URL={server.address}")
+        say(f"  export PREFECT_API_AUTH_STRING={auth_string}")
     say("Ctrl-C or `toolsched down` stops it.")
     while True:
         services.check()

@@ -13,6 +13,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from toolsched.core.errors import ServerError
+from toolsched.localserver import credentials
 from toolsched.processes import ProcessIdentity
 from toolsched.settings import Settings
 from toolsched.spill.policy import SpillPolicy
@@ -39,7 +40,7 @@ class Launch(BaseModel):
 class LocalServer(ProcessIdentity):
     """`server/state.json`. It outlives the server, so the next keeps the port and its links."""
 
-    v: int = 1
+    v: int = 2  # a server of version 1 asks for no credentials
     port: int
     store: str | None
 
@@ -64,20 +65,40 @@ def last_known(home: Path) -> LocalServer | None:
 
 
 def running(home: Path) -> LocalServer | None:
+    """The local server, if it runs, asks for credentials, and they are at hand."""
     server = last_known(home)
-    return server if server and server.process() else None
+    is_usable = server and server.v > 1 and server.process() and credentials.read(home)
+    return server if is_usable else None
+
+
+def is_at(home: Path, api_url: str) -> bool:
+    """Whether an address is that of the local server's process, usable or not."""
+    server = last_known(home)
+    return bool(server and server.api_url == api_url.rstrip("/") and server.process())
+
+
+def sign_in_link(home: Path, url: str) -> str:
+    """A link to the local server's UI, with the token that opens it. Other links stay as they are.
+
+    It is for the user's eyes: never store it, log it or show it to a model.
+    """
+    server, token = last_known(home), credentials.read(home)
+    is_local = server and url.startswith(f"{server.url}/") and "?" not in url
+    return f"{url}?token={token}" if is_local and token else url
 
 
 def ensure(settings: Settings) -> LocalServer:
+    """The local server, started if need be. One that is not usable is replaced."""
     if server := running(settings.home):
         return server
     if not settings.autostart:
         raise ServerError(
-            "no Prefect server is configured or running, and autostart is off. "
-            "Set PREFECT_API_URL, or run `toolsched up`"
+            "no Prefect server is configured, no local one that asks for credentials is running, "
+            "and autostart is off. Set PREFECT_API_URL, or run `toolsched up`"
         )
     try:
         folder(settings.home).mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder(settings.home).chmod(0o700)  # Prefect's database is readable by all who can reach it
         with FileLock(folder(settings.home) / "start.lock"):
             return running(settings.home) or _start(settings)
     except OSError as error:
@@ -141,6 +162,8 @@ def _reap() -> None:
 
 
 def _start(settings: Settings) -> LocalServer:
+    if (unusable := last_known(settings.home)) and unusable.stop(_STOP_SECONDS):
+        logger.warning("Stopped the local Prefect server, as it had no token, to start a new one.")
     _reap()
     launch = Launch(
         home=settings.home,

@@ -11,40 +11,16 @@ from contextlib import asynccontextmanager, suppress
 
 import uvicorn
 from filelock import FileLock, Timeout
-from starlette.datastructures import Headers
-from starlette.responses import PlainTextResponse
 from starlette.routing import Mount
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from toolsched.localserver import control
+from toolsched.localserver import control, credentials
+from toolsched.localserver.guard import SPILLS, Guard
 from toolsched.processes import ProcessIdentity
 from toolsched.spill.store import Store
 from toolsched.spill.viewer import viewer
 
-_LOOPBACK = ("127.0.0.1", "localhost")
 _OUR_WRITES = ("-with-lease", "/flows/", "/flow_runs/", "/set_state", "/artifacts/", "/logs/")
-
-
-class Doorman:
-    """Turns away other web origins, and notes when the last request came.
-
-    Any page in the user's browser can post to a loopback port, and a Prefect API runs code.
-    """
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        self.last_request = time.monotonic()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan":
-            headers = Headers(scope=scope)
-            host = headers.get("host", "")
-            origin = headers.get("origin", f"http://{host}")
-            if host.partition(":")[0] not in _LOOPBACK or origin != f"http://{host}":
-                refusal = PlainTextResponse("This server takes no other origin's requests.", 403)
-                return await refusal(scope, receive, send)
-            self.last_request = time.monotonic()
-        return await self._app(scope, receive, send)
 
 
 class OneWriteAtATime:
@@ -69,11 +45,13 @@ class OneWriteAtATime:
             return await self._app(scope, replay, send)
 
 
-def prefect_environment(launch: control.Launch, port: int) -> dict[str, str]:
+def prefect_environment(launch: control.Launch, port: int, token: str) -> dict[str, str]:
     folder, url = control.folder(launch.home), f"http://127.0.0.1:{port}"
     return {
         "PREFECT_HOME": str(folder),
         "PREFECT_API_URL": f"{url}/api",
+        "PREFECT_API_AUTH_STRING": credentials.auth_string(token),
+        "PREFECT_SERVER_API_AUTH_STRING": credentials.auth_string(token),
         "PREFECT_UI_API_URL": "/api",
         "PREFECT_UI_STATIC_DIRECTORY": str(folder / "ui"),
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url,
@@ -98,19 +76,19 @@ def _bind(launch: control.Launch) -> socket.socket:
     listener = socket.socket()
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if not launch.port and (last := control.last_known(launch.home)):
-        with suppress(OSError):
-            listener.bind(("127.0.0.1", last.port))
-            return listener
+    last = control.last_known(launch.home)
     try:
-        listener.bind(("127.0.0.1", launch.port or 0))
+        listener.bind(("127.0.0.1", launch.port or (last.port if last else 0)))
     except OSError as error:
-        sys.exit(f"cannot listen on port {launch.port}: {error.strerror}; change server_port")
+        credentials.discard(launch.home)  # whoever has the port may have been sent the token
+        if launch.port:
+            sys.exit(f"cannot listen on port {launch.port}: {error.strerror}; change server_port")
+        listener.bind(("127.0.0.1", 0))
     return listener
 
 
-def _app(launch: control.Launch, port: int) -> ASGIApp:
-    os.environ.update(prefect_environment(launch, port))  # Prefect reads it on import
+def _app(launch: control.Launch, port: int, token: str) -> ASGIApp:
+    os.environ.update(prefect_environment(launch, port, token))  # Prefect reads it on import
     from toolsched.backends.prefect.internals import recount_slots, server_app
 
     app, own_store = server_app(), Store(launch.spill)
@@ -124,26 +102,25 @@ def _app(launch: control.Launch, port: int) -> ASGIApp:
 
     app.router.lifespan_context = lifespan
     spills = viewer(lambda: [*control.local_stores(launch.home), own_store])
-    app.router.routes.insert(0, Mount("/spills", spills))
+    app.router.routes.insert(0, Mount(SPILLS, spills))
     return OneWriteAtATime(app)
 
 
 async def _serve(launch: control.Launch) -> None:
     listener = _bind(launch)
     port = listener.getsockname()[1]
-    doorman = Doorman(_app(launch, port))
+    token = credentials.read_or_create(launch.home)
+    guard = Guard(_app(launch, port, token), token, port)
     config = uvicorn.Config(
-        doorman, log_level="warning", timeout_graceful_shutdown=2, timeout_keep_alive=60
+        guard, log_level="warning", timeout_graceful_shutdown=2, timeout_keep_alive=60
     )
     server = uvicorn.Server(config)
-    watch = asyncio.create_task(_watch(server, doorman, launch, port))
+    watch = asyncio.create_task(_watch(server, guard, launch, port))
     await server.serve([listener])
     watch.cancel()
 
 
-async def _watch(
-    server: uvicorn.Server, doorman: Doorman, launch: control.Launch, port: int
-) -> None:
+async def _watch(server: uvicorn.Server, guard: Guard, launch: control.Launch, port: int) -> None:
     """Announce the server once it answers, and end it when it is idle or its owner is gone."""
     while not server.started:
         await asyncio.sleep(0.05)
@@ -155,10 +132,10 @@ async def _watch(
     draft.write_text(state.model_dump_json())
     draft.replace(draft.with_suffix(".json"))
 
-    doorman.last_request = time.monotonic()
+    guard.last_request = time.monotonic()
     # An owner is the parent, and an orphan is given another.
     while launch.owner in (None, os.getppid()):
-        if time.monotonic() - doorman.last_request > launch.idle_seconds:
+        if time.monotonic() - guard.last_request > launch.idle_seconds:
             break
         await asyncio.sleep(0.5)
     server.should_exit = True

@@ -1,5 +1,6 @@
 """Links that open a spill in a browser."""
 
+import hmac
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -15,6 +16,11 @@ class Link(NamedTuple):
 
 def content_type(name: str) -> str:
     return "text/plain; charset=utf-8" if name.endswith(".txt") else "application/octet-stream"
+
+
+def key_for(token: str, name: str) -> str:
+    """A key that opens one name on the server whose token this is, and does not reveal it."""
+    return hmac.digest(token.encode(), name.encode(errors="replace"), "sha256")[:16].hex()
 
 
 def link(store: Store, name: str, viewer_url: str | None) -> Link | None:

@@ -17,6 +17,7 @@ import httpx
 from prefect.client.orchestration import PrefectClient, SyncPrefectClient
 from prefect.context import FlowRunContext, SettingsContext, get_settings_context
 from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
     PREFECT_API_URL,
     PREFECT_CLIENT_CSRF_SUPPORT_ENABLED,
     PREFECT_CLIENT_MAX_RETRIES,
@@ -34,7 +35,7 @@ from toolsched.backends.prefect.outbox import Outbox
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.watch import Watch
 from toolsched.core.errors import ServerError
-from toolsched.localserver import control
+from toolsched.localserver import control, credentials
 from toolsched.settings import Settings
 from toolsched.threads import (
     block_on,
@@ -57,12 +58,17 @@ _Fields = dict[str, Any]
 class Server:
     """Shared by every scheduler, thread and event loop of the process."""
 
-    def __init__(self, api_url: str, *, is_local: bool) -> None:
+    def __init__(self, api_url: str, *, is_local: bool, token: str | None = None) -> None:
         self.api_url = api_url
         self.address = _public(api_url)
         self._is_local = is_local
         self._profile = get_settings_context().profile
         self._task_settings = get_current_settings()
+        self._auth_string = token and credentials.auth_string(token)
+        if token:
+            self._task_settings = self._task_settings.copy_with_update(
+                {PREFECT_API_AUTH_STRING: self._auth_string}
+            )
         if self._task_settings.api.url != api_url:
             self._task_settings = self._task_settings.copy_with_update(
                 {
@@ -99,7 +105,8 @@ class Server:
             "PREFECT_WORKER_QUERY_SECONDS": "2",
             "DO_NOT_TRACK": "1",
         }
-        return local_only if self._is_local else {}
+        secret = {"PREFECT_API_AUTH_STRING": self._auth_string} if self._auth_string else {}
+        return secret | (local_only if self._is_local else {})
 
     @cached_property
     def sync_client(self) -> SyncPrefectClient:
@@ -125,7 +132,9 @@ class Server:
     def as_current(self) -> SettingsContext:
         """Points Prefect at this server. Settings that already do are left as they are."""
         current = get_current_settings()
-        settings = current if current.api.url == self.api_url else self._task_settings
+        has_credentials = current.api.auth_string == self._task_settings.api.auth_string
+        is_set = current.api.url == self.api_url and (has_credentials or not self._auth_string)
+        settings = current if is_set else self._task_settings
         return SettingsContext.model_construct(profile=self._profile, settings=settings)
 
     def run_url(self, flow_run_id: object) -> str:
@@ -198,7 +207,7 @@ def _public(url: str) -> str:
     return str(httpx.URL(url).copy_with(userinfo=b"")).rstrip("/")
 
 
-_servers: dict[str, Server] = {}
+_servers: dict[tuple[str, str | None], Server] = {}  # by address and the local server's token
 clear_after_fork(_servers)  # on a shared connection, one would get the other's answers
 
 
@@ -218,15 +227,16 @@ def configured_url() -> str | None:
 async def find(settings: Settings) -> Server:
     """The server that Prefect is configured for, or else the local one, started if need be."""
     url = configured_url()
-    local = None if url else control.running(settings.home)
-    if not (url or local):
+    is_ours = not url or control.is_at(settings.home, url)
+    local = control.running(settings.home) if is_ours else None
+    if is_ours and not local:
         await wait_done(starting := single_flight(settings.home, control.ensure, settings))
         local = starting.result()
-    api_url = local.api_url if local else str(url)
+    api_url, token = (local.api_url, credentials.read(settings.home)) if local else (str(url), None)
     try:
-        server = _servers.get(api_url) or Server(api_url, is_local=not url)
-        server = _servers.setdefault(api_url, server)
-        if local and settings.autostart:
+        server = _servers.get((api_url, token)) or Server(api_url, is_local=not url, token=token)
+        server = _servers.setdefault((api_url, token), server)
+        if not url and settings.autostart:
             key = "revive", settings.home
             server.channel.revive = partial(single_flight, key, control.revive, settings)
         if server.channel.fault:
