@@ -70,7 +70,9 @@ def test_a_spills_artifact_shows_text_and_its_link_opens_the_exact_bytes(page, p
     preview = page.locator("pre").first
     for line in [*HOSTILE[:5], r"\x1b[31mé😀", "line 9999"]:
         expect(preview).to_contain_text(line)
-    with page.context.expect_event("response", lambda answer: ".result." in answer.url) as opened:
+    with page.context.expect_event(
+        "response", lambda got: ".result." in got.url and got.ok
+    ) as opened:
         page.get_by_role("link", name="Open the whole result").click()
 
     assert opened.value.body() == TEXT.encode()

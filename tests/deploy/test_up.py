@@ -50,7 +50,7 @@ def served(exported, env):
 
 def test_it_prints_a_link_that_opens_the_ui(up):
     link = re.search(r"Prefect UI: +(\S+)", up.said)[1]
-    with httpx.Client(follow_redirects=True) as browser:
+    with httpx.Client(headers={"Accept": "text/html"}, follow_redirects=True) as browser:
         browser.get(link).raise_for_status()
         assert "<title>Prefect" in browser.get(link.partition("?")[0]).text
 

@@ -57,7 +57,7 @@ def test_a_websocket_takes_the_credentials_and_nothing_else(api, home, path):
 
 
 def test_the_cookie_that_other_ports_get_too_opens_no_data(origin, home, spill_urls):
-    with httpx.Client(base_url=origin) as browser:
+    with httpx.Client(base_url=origin, headers={"Accept": "text/html"}) as browser:
         signed_in = browser.get(control.sign_in_link(home, f"{origin}/v2/runs"))
         assert credentials.read(home) not in signed_in.text + str(signed_in.headers)
         assert "<title>Prefect" in browser.get("/v2/runs").text
