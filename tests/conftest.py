@@ -21,6 +21,20 @@ settings.load_profile("seeded")
 _NOT_ABOUT_PREFECT = "code_mode formats mcp_servers resume runlog spill streaming tools"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-server", action="store_true", help="only what can run in process")
+
+
+def pytest_collection_modifyitems(config, items):
+    def needs_a_server(item):
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        return "api" in item.fixturenames or chosen.get("backend", "inprocess") != "inprocess"
+
+    if config.getoption("no_server"):
+        config.hook.pytest_deselected(items=list(filter(needs_a_server, items)))
+        items[:] = [item for item in items if not needs_a_server(item)]
+
+
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
         return  # an xdist worker inherits the environment
@@ -65,6 +79,7 @@ def pytest_collection_finish():
 def _no_needless_server(request):
     """In those folders a test runs in process, unless it looks at the server."""
     is_about_prefect = request.path.parent.name not in _NOT_ABOUT_PREFECT.split()
+    is_about_prefect &= not request.config.getoption("no_server")
     if not is_about_prefect and {"api", "backend"}.isdisjoint(request.fixturenames):
         request.getfixturevalue("inprocess")
 
