@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from tests.support.processes import is_alive
 from tests.support.programs import ROOT, TOOLSCHED, free_port, toolsched
 from tests.support.waiting import eventually
 from tests.support.workshop import Workshop, writes
-from toolsched import ConfigError, Scheduler, SpillPolicy, tool
+from toolsched import ConfigError, Scheduler, ServerError, SpillPolicy, tool
+from toolsched.cli.services import Services
 from toolsched.deploy.project import Project
 from toolsched.localserver import control, credentials
 from toolsched.settings import load_settings
@@ -145,6 +147,14 @@ def test_what_prefect_cannot_deploy_is_named_and_nothing_stays_running(exported,
     assert "gone.py" in refused.stderr
     assert "Traceback" not in refused.stderr
     assert not list(tmp_path.glob("up/*"))
+
+
+def test_a_service_that_ends_is_started_again_until_that_proves_hopeless(tmp_path, caplog):
+    with Services(tmp_path) as services:
+        services.start("the worker", [sys.executable, "-c", "raise SystemExit(7)"], {})
+        with pytest.raises(ServerError, match="ended 3 times in a row, last with exit code 7"):
+            eventually(services.restart_ended)
+    assert caplog.text.count("Starting the worker again") == 2
 
 
 def test_down_settles_a_running_batch_and_stops_everything(up, served, env, tmp_path, monkeypatch):

@@ -2,16 +2,19 @@
 
 import json
 import socket
+import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.support.prefect_api import Api
-from tests.support.programs import toolsched
+from tests.support.programs import free_port, toolsched
 from tests.support.waiting import eventually
 from tests.support.workshop import Workshop, statuses_of, writes
-from toolsched.localserver import control
+from toolsched.localserver import control, credentials
+from toolsched.processes import ProcessIdentity
 from toolsched.runlog.replay import find_run
 from toolsched.settings import load_settings
 
@@ -120,9 +123,12 @@ def test_a_server_that_stops_mid_run_costs_no_result(shop, start, own_home):
     assert "No local Prefect server is running" in toolsched("down", env=shop.env).stdout
 
 
-def test_it_ends_when_idle(start, own_home):
+def test_it_ends_when_idle_and_leaves_its_token_with_a_port_that_another_took(start, own_home):
+    port, token = (control.last_known(own_home) or start()).port, credentials.read(own_home)
     control.stop(own_home)
-    server = start(server_idle_minutes=0.02)
+    with socket.create_server(("127.0.0.1", port)):
+        server = start(server_idle_minutes=0.02)
+    assert server.port != port and credentials.read(own_home) not in (None, token)
     eventually(lambda: not server.process())
     assert not daemons(own_home)
 
@@ -136,9 +142,16 @@ def test_a_port_that_is_taken_is_named(shop, own_home):
     assert f"cannot listen on port {port}" in refused.stderr
 
 
-def test_a_setting_ends_it_with_the_process(shop, own_home):
+def test_it_replaces_a_server_without_a_token_and_can_end_with_the_process(shop, own_home):
     control.stop(own_home)
-    assert shop.run(writes("a"), env={"TOOLSCHED_SERVER_ENDS_WITH_PROCESS": "true"}) == ["ok"]
+    credentials.read_or_create(own_home)
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as old:
+        state = dict(ProcessIdentity.of(old.pid), v=1, port=free_port(), store=None)
+        (control.folder(own_home) / "state.json").write_text(json.dumps(state))
+        assert shop.run(writes("a"), env={"TOOLSCHED_SERVER_ENDS_WITH_PROCESS": "true"}) == ["ok"]
+        assert old.poll() is not None
+    new = control.last_known(own_home)
+    assert (new.v, new.port) == (2, state["port"])
     eventually(lambda: not daemons(own_home))
 
 

@@ -14,6 +14,7 @@ from rich.text import Text
 from toolsched.cli.flags import PLAIN, Flag, Several
 from toolsched.cli.terminal import clipped, emit, emit_json, glimpse, lines, out, say, status, warn
 from toolsched.core.errors import ConfigError, StoreError
+from toolsched.localserver.control import sign_in_link
 from toolsched.runlog.query import Query, as_typed, parse_moment
 from toolsched.runlog.replay import LoggedCall, LoggedRun, LoggedStatus, find_run, short_id
 from toolsched.runlog.stats import by_tool
@@ -214,7 +215,7 @@ def _replay(run: LoggedRun, calls: list[LoggedCall]) -> None:
         "Tags": ", ".join(run.tags),
         "Metadata": ", ".join(f"{key}={as_typed(value)}" for key, value in run.metadata.items()),
         "Process": run.pid and f"{run.pid} on {run.host}",
-        "Link": run.url,
+        "Link": run.url and sign_in_link(load_settings().home, run.url),
     }
     for name, fact in facts.items():
         if fact:

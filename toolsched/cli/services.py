@@ -1,11 +1,13 @@
 """The processes that `toolsched up` keeps running, noted so that `toolsched down` finds them."""
 
+import logging
 import os
 import subprocess
+import time
 from concurrent.futures import wait
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import psutil
 from pydantic import BaseModel
@@ -14,7 +16,11 @@ from toolsched.core.errors import ServerError
 from toolsched.processes import ProcessIdentity
 from toolsched.threads import start_thread
 
+logger = logging.getLogger("toolsched")
+
 _PATIENCE_SECONDS = 30
+_TRIES = 3
+_STEADY_SECONDS = 60  # a service that ran this long has its tries again
 
 
 class _Note(BaseModel):
@@ -25,24 +31,48 @@ class _Note(BaseModel):
     services: list[ProcessIdentity] = []
 
 
+class _Service(NamedTuple):
+    process: subprocess.Popen[bytes]
+    command: list[str]
+    environment: dict[str, str]
+    started: float
+    tries: int
+
+
 class Services:
+    """Child processes, by name. Leaving the block stops them."""
+
     def __init__(self, home: Path) -> None:
         self._file = home / "up" / f"{os.getpid()}.json"
         self._note = _Note(up=ProcessIdentity.of(os.getpid()))
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._services: dict[str, _Service] = {}
 
-    def start(self, name: str, command: list[str], environment: dict[str, str]) -> None:
+    def start(
+        self, name: str, command: list[str], environment: dict[str, str], tries: int = 1
+    ) -> None:
         # In a session of its own, or a Ctrl-C would reach it twice, and the second one kills.
-        self._children[name] = subprocess.Popen(
+        process = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
         )
-        self._note.services.append(ProcessIdentity.of(self._children[name].pid))
+        self._services[name] = _Service(process, command, environment, time.monotonic(), tries)
+        alive = [each for each in self._note.services if each.process()]
+        self._note.services = [*alive, ProcessIdentity.of(process.pid)]
         self._save()
 
-    def check(self) -> None:
-        for name, child in self._children.items():
-            if (code := child.poll()) is not None:
-                raise ServerError(f"{name} has ended, with exit code {code}")
+    def restart_ended(self) -> None:
+        """Raises `ServerError` for a service that keeps ending as soon as it has started."""
+        for name, service in list(self._services.items()):
+            if (code := service.process.poll()) is None:
+                continue
+            was_steady = time.monotonic() - service.started > _STEADY_SECONDS
+            tries = 0 if was_steady else service.tries
+            if tries == _TRIES:
+                raise ServerError(
+                    f"{name} has ended {tries} times in a row, last with exit code {code}. "
+                    "Its output above says why"
+                )
+            logger.warning("Starting %s again, as it ended with exit code %s.", name, code)
+            self.start(name, service.command, service.environment, tries + 1)
 
     def __enter__(self) -> Self:
         self._save()

@@ -83,11 +83,15 @@ def _run(settings: Settings, services: "Services", viewer_port: int) -> None:
         say(f"  export PREFECT_API_URL={server.address}")
         say(f"  export PREFECT_API_AUTH_STRING={auth_string}")
     say("Ctrl-C or `toolsched down` stops it.")
+    current = server
     while True:
-        services.check()
+        services.restart_ended()
         with suppress(ServerError):  # workers outlast an outage
             # This keeps a local server from idling, or starts it again.
-            connect(settings).ask("GET", "/health")
+            current = connect(settings)
+            current.ask("GET", "/health")
+        if current is not server:  # the workers still have the old address and token
+            raise ServerError("the local server has a new port or token; run `toolsched up` again")
         time.sleep(_CHECK_SECONDS)
 
 

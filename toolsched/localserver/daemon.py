@@ -24,7 +24,7 @@ _OUR_WRITES = ("-with-lease", "/flows/", "/flow_runs/", "/set_state", "/artifact
 
 
 class OneWriteAtATime:
-    """Of two requests that write at once, SQLite would fail one with a 503."""
+    """Queues requests that write. Of two at once, SQLite would fail one with a 503."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -115,9 +115,10 @@ async def _serve(launch: control.Launch) -> None:
         guard, log_level="warning", timeout_graceful_shutdown=2, timeout_keep_alive=60
     )
     server = uvicorn.Server(config)
-    watch = asyncio.create_task(_watch(server, guard, launch, port))
-    await server.serve([listener])
-    watch.cancel()
+    async with asyncio.TaskGroup() as tasks:  # if the watch fails, the server ends with its error
+        watch = tasks.create_task(_watch(server, guard, launch, port))
+        await server.serve([listener])
+        watch.cancel()
 
 
 async def _watch(server: uvicorn.Server, guard: Guard, launch: control.Launch, port: int) -> None:

@@ -1,12 +1,23 @@
 """Links that open a spill in a browser."""
 
 import hmac
+import re
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from toolsched.spill.store import Store
 
 _LONGEST_SIGNATURE = timedelta(days=7)
+# Only formats that can hold no script, so never SVG.
+_IMAGES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+    "image/avif": rb"....ftypavi[fs]",
+    "image/bmp": rb"BM....\0\0\0\0",
+}
+HEAD_BYTES = 12
 
 
 class Link(NamedTuple):
@@ -14,8 +25,12 @@ class Link(NamedTuple):
     expires: datetime | None = None
 
 
-def content_type(name: str) -> str:
-    return "text/plain; charset=utf-8" if name.endswith(".txt") else "application/octet-stream"
+def content_type(name: str, head: bytes = b"") -> str:
+    """How a browser is to take a spill. Its first bytes decide, whatever type a tool gave it."""
+    if name.endswith(".txt"):
+        return "text/plain; charset=utf-8"
+    images = (kind for kind, start in _IMAGES.items() if re.match(start, head, re.DOTALL))
+    return next(images, "application/octet-stream")
 
 
 def key_for(token: str, name: str) -> str:

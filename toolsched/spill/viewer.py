@@ -1,4 +1,4 @@
-"""The read-only viewer. It serves spills and nothing else, and never as anything but text."""
+"""The read-only viewer. It serves spills and nothing else, as text, an image or a download."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,13 +9,13 @@ from starlette.routing import Route
 
 from toolsched.core.errors import StoreError
 from toolsched.spill import locators
-from toolsched.spill.links import content_type
+from toolsched.spill.links import HEAD_BYTES, content_type
 from toolsched.spill.store import NotStored, Store
 
 _SIGNED_SECONDS = 300
 _HEADERS = {
     "Cache-Control": "no-store",
-    "Content-Security-Policy": "default-src 'none'; sandbox",
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; sandbox",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
@@ -40,7 +40,8 @@ def viewer(stores: Callable[[], Iterable[Store]]) -> Starlette:
 
 
 def _serve(store: Store, name: str) -> Response:
-    size, kind = store.size(name), content_type(name)
+    size = store.size(name)
+    kind = content_type(name, store.read(name, 0, min(size, HEAD_BYTES)))
     if store.is_s3:
         return RedirectResponse(store.sign(name, _SIGNED_SECONDS, kind), 302, _HEADERS)
     headers = _HEADERS | {"Content-Length": str(size)}
