@@ -9,6 +9,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from tests.support.batches import calls
+from tests.support.images import PNG
 from tests.support.programs import toolsched
 from tests.support.s3 import metered, moto_server, seaweedfs_server
 from tests.support.stores import policy_for
@@ -108,6 +109,16 @@ def test_one_process_spills_with_the_usual_aws_variables_and_another_reads(moto,
 
     assert page.value == {"text": "ééééé", "next_offset": 10, "size": 200_000}
     assert toolsched("spill", "cat", locator, env=s3.env).stdout == "é" * 10**5
+
+
+def test_an_image_opens_as_one_by_its_signed_link_and_through_the_viewer(moto):
+    policy = policy_for(moto.fresh())
+    scheduler = Scheduler([tool(lambda: PNG, name="shot")], spill=policy)
+    spill = scheduler.execute(calls("shot"))[0].spill
+    client = TestClient(viewer(lambda: [Store(policy)]))
+    redirect = client.get(f"/{locators.split(spill.locator)[1]}", follow_redirects=False)
+    for opened in map(httpx.get, [spill.url, redirect.headers["location"]]):
+        assert (opened.headers["content-type"], opened.content) == ("image/png", PNG)
 
 
 def test_the_viewer_redirects_to_a_fresh_signed_url(s3):

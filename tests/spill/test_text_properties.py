@@ -111,7 +111,7 @@ def test_an_offset_inside_a_character_starts_at_the_next():
     assert spilled("😀abc")(offset=2).text == "abc\n[bytes 4 to 7 of 7; the end]"
 
 
-@pytest.mark.parametrize("pattern", ["needle", "^é", r"(?<=😀)n", r"\bneedle$", "nowhere"])
+@pytest.mark.parametrize("pattern", ["needle", "^é", r"(?<=😀)n", r"\bneedle$", r"é\sé", "nowhere"])
 @pytest.mark.parametrize("newline", ["\n", " "])
 def test_a_search_finds_each_match_once_across_windows_and_pages(monkeypatch, pattern, newline):
     monkeypatch.setattr(search, "_WINDOW", 6000)

@@ -7,11 +7,15 @@ import subprocess
 
 import httpx
 import pytest
+from starlette.testclient import TestClient
 
 from tests.support.batches import calls
+from tests.support.images import picture
 from tests.support.programs import TOOLSCHED, toolsched
 from toolsched import Scheduler, SpillPolicy, tool
 from toolsched.spill import locators
+from toolsched.spill.store import Store
+from toolsched.spill.viewer import viewer
 
 # More than one chunk of the store, with a character across the seam.
 TEXT = "<script>alert(1)</script>\x1b]0;title\x07\x1b[2J\r\n" + "€" * 3_000_000
@@ -55,6 +59,22 @@ def test_text_is_served_whole_as_plain_text_and_binary_data_as_a_download(addres
     assert text.headers["content-type"] == "text/plain; charset=utf-8"
     assert data.headers["content-type"] == "application/octet-stream"
     assert text.headers["x-content-type-options"] == "nosniff"
+
+
+@pytest.mark.parametrize(
+    ("content", "served_as"),
+    [
+        *((picture(kind=kind), f"image/{kind}") for kind in ("png", "jpeg", "gif", "webp", "bmp")),
+        (b'<svg xmlns="http://www.w3.org/2000/svg">\0', "application/octet-stream"),
+        (b"", "application/octet-stream"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_stored_bin_file_is_shown_only_if_it_is_a_harmless_image(tmp_path, content, served_as):
+    store, stored = Store(SpillPolicy(url=tmp_path)), f"v1/0/a.result.{'0' * 24}.bin"
+    store.write_chunks(stored, [content])
+    opened = TestClient(viewer(lambda: [store])).get(f"/{stored}")
+    assert (opened.headers["content-type"], opened.content) == (served_as, content)
 
 
 def test_only_spills_are_served_and_nothing_is_listed_or_changed(address, spills, api):

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 ReadPage = Callable[[int, int], tuple[str, int, int]]
 
 _WINDOW = 2**20
-_OVERLAP = 1000  # characters; a longer match that straddles two windows of one line is missed
 _CONTEXT = 100
 _MATCH_SECONDS = 3
 _SEARCH_SECONDS = 30
@@ -31,7 +30,9 @@ def search(read: ReadPage, size: int, pattern: str, offset: int, room: int) -> t
         # What precedes the offset is read too: `^`, `\b` and the first excerpt depend on it.
         text, start, end = read(max(0, offset - _CONTEXT), _WINDOW)
         first = len(utf8(text)[: max(0, offset - start)].decode(errors="ignore"))
-        cut = len(text) if end == size else text.rfind("\n", first) + 1 or len(text) - _OVERLAP
+        # The last quarter is left to the next window too, so that a match can run on into it.
+        overlap = len(text) * 3 // 4
+        cut = len(text) if end == size else text.rfind("\n", first, overlap) + 1 or overlap
         offset, counted = start, 0
         for at, excerpt in _matches(compiled, text, first, cut):
             offset, counted = offset + len(utf8(text[counted:at])), at
