@@ -3,22 +3,28 @@
 import base64
 import subprocess
 import sys
+import typing
 
 import openai
 import pytest
+from pydantic import BaseModel
 
 from tests.support.batches import statuses, values
 from tests.support.images import PNG
 from tests.support.providers import (
     PROVIDERS,
     Anthropic,
+    Bedrock,
     Chat,
     Gemini,
+    Interactions,
+    Ollama,
     Responses,
     StandIn,
     conform,
 )
 from toolsched import ConfigError, Media, PlanError, Scheduler, Tool, tool
+from toolsched.formats import Provider
 
 
 @tool(read_only=True)
@@ -74,7 +80,8 @@ def test_an_sdk_takes_the_definitions_and_the_answers(scheduler, server, provide
     assert names == ["echo", "fail", "picture", "finish", "read_spill"]
 
     reply = scheduler.respond(provider.ask(provider.client, definitions))
-    assert provider.answers(reply.messages) == [("a", "hi"), ("b", "Error: ValueError: no")]
+    answers = [("a", "hi"), ("b", "Error: ValueError: no")]
+    assert provider.answers(reply.messages) == provider.through_sdk(answers)
     provider.ask(provider.client, definitions, reply.messages)
     assert "Give x back." in str(server.requests[-1])
     assert "Error: ValueError: no" in str(server.requests[-1])
@@ -84,8 +91,10 @@ def test_a_response_and_its_parts_give_one_reply_as_objects_or_dicts(scheduler, 
     raw = provider.response(("a", "echo", {"x": 1}), text="Let me see.")
     server.script.append(raw)
     forms = provider.forms(provider.ask(provider.client))
-    for form in [raw, *forms, *map(dumped, forms)]:
-        assert provider.answers(scheduler.respond(form).messages) == [("a", "1")]
+    assert provider.answers(scheduler.respond(raw).messages) == [("a", "1")]
+    for form in [*forms, *map(dumped, forms)]:
+        answers = provider.answers(scheduler.respond(form).messages)
+        assert answers == provider.through_sdk([("a", "1")])
 
 
 @pytest.mark.parametrize("text", ["Done.", None])
@@ -109,6 +118,10 @@ def test_failures_are_marked_where_the_provider_has_a_mark(scheduler):
     [message] = scheduler.respond(Gemini("").response(*calls)).messages
     keys = [list(part["functionResponse"]["response"]) for part in message["parts"]]
     assert keys == [["output"], ["error"]]
+    steps = scheduler.respond(Interactions("").response(*calls)).messages
+    assert [step["is_error"] for step in steps] == [False, True]
+    [message] = scheduler.respond(Bedrock("").response(*calls)).messages
+    assert [block["toolResult"].get("status") for block in message["content"]] == [None, "error"]
 
 
 def test_an_image_goes_to_the_providers_that_take_one(scheduler, server, provider):
@@ -120,6 +133,42 @@ def test_an_image_goes_to_the_providers_that_take_one(scheduler, server, provide
     spellings = base64.b64encode(PNG).decode(), base64.urlsafe_b64encode(PNG).decode()
     assert any(each in sent for each in spellings) == (provider.name != "openai-chat")
     assert f"[image/png, {len(PNG)} bytes, stored at " in sent
+
+
+def test_gemini_gets_images_in_a_turn_of_their_own(scheduler):
+    calls = ("a", "picture", {}), ("b", "echo", {})
+    responses, images = scheduler.respond(Gemini("").response(*calls)).messages
+    keys = [sorted(part["functionResponse"]) for part in responses["parts"]]
+    assert keys == [["id", "name", "response"]] * 2
+    blob = {"mimeType": "image/png", "data": base64.b64encode(PNG).decode()}
+    parts = [{"text": "The images of the picture call a:"}, {"inlineData": blob}]
+    assert images == {"role": "user", "parts": parts}
+
+
+def test_an_interaction_with_gemini_2_gets_them_in_a_step_of_their_own(scheduler, server):
+    provider = Interactions(server.url)
+    response = provider.response(("a", "picture", {})) | {"model": "gemini-2.5-flash"}
+    server.script.append(provider.response(text="Nice."))
+    provider.ask(provider.client, history=scheduler.respond(response).messages)
+    result, images = server.requests[-1]["input"]
+    assert result["result"].startswith("A chart.") and images["type"] == "user_input"
+    assert base64.b64decode(images["content"][1]["data"]) == PNG
+
+
+def test_ollamas_sdk_passes_on_all_that_a_schema_says(server):
+    class Point(BaseModel):
+        latitude: float
+
+    def go(to: Point, stops: list[Point] | None = None, note: str | None = None): ...
+
+    provider = Ollama(server.url)
+    server.script.append(provider.response(text="Ok"))
+    provider.ask(provider.client, Scheduler([go]).definitions("ollama"))
+    sent = server.requests[-1]["tools"][0]["function"]["parameters"]
+    to, stops, note = sent["properties"].values()
+    assert [to["type"], note["type"]] == ["object", ["string", "null"]]
+    assert "latitude" in to["description"]
+    assert "#/$defs/Point" in stops["description"] and "Point" in sent["$defs"]
 
 
 def test_a_gemini_call_needs_neither_id_nor_arguments(scheduler):
@@ -148,6 +197,16 @@ def test_a_custom_tool_call_fills_the_first_parameter(scheduler):
         [{"type": "thinking", "thinking": "Hm.", "signature": "s"}],
         [{"type": "web_search_call", "id": "a", "status": "completed"}],
         [{"type": "reasoning", "id": "a", "summary": []}],
+        [{"toolUse": {"toolUseId": "a", "name": "echo", "input": {}, "type": "server_tool_use"}}],
+        [
+            {"toolUse": {"toolUseId": "a", "name": "echo", "input": {}}},
+            {"toolResult": {"toolUseId": "a", "content": []}},
+        ],
+        [
+            {"type": "function_call", "id": "a", "name": "echo", "arguments": {}},
+            {"type": "function_result", "call_id": "a", "result": "done"},
+            {"type": "mcp_server_tool_call", "id": "b", "name": "echo", "arguments": {}},
+        ],
         {"promptFeedback": {"blockReason": "SAFETY"}},
         {"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]},
         {"role": "assistant", "content": None, "refusal": "No.", "tool_calls": None},
@@ -177,7 +236,7 @@ def test_references_are_plain_data_unless_asked_for(scheduler, provider):
 
 @pytest.mark.parametrize("thing", ["hello", None, {"calls": []}, [{"id": "a", "name": "echo"}]])
 def test_what_is_no_message_is_refused(scheduler, thing):
-    with pytest.raises(PlanError, match="is not an assistant message"):
+    with pytest.raises(PlanError, match=r"is not an assistant message .* Bedrock or Ollama"):
         scheduler.respond(thing)
 
 
@@ -186,9 +245,8 @@ def test_what_is_no_message_is_refused(scheduler, thing):
     [
         {"tool_calls": [{"id": "a", "name": "echo", "args": {}}]},
         {"tool_calls": [{"tool_call_id": "a", "tool_name": "echo"}]},
-        {"content": [{"toolUse": {"toolUseId": "a", "name": "echo", "input": {}}}]},
     ],
-    ids=["LangChain", "Pydantic AI", "Bedrock"],
+    ids=["LangChain", "Pydantic AI"],
 )
 def test_calls_in_another_format_are_refused_and_not_passed_over(scheduler, members):
     with pytest.raises(PlanError, match="are not in a format of"):
@@ -201,7 +259,9 @@ def test_a_gemini_call_without_a_name_is_answered(scheduler):
 
 
 def test_an_unknown_provider_is_told_the_known_ones(scheduler):
-    with pytest.raises(ConfigError, match="openai-chat, openai-responses, anthropic, gemini"):
+    known = ", ".join(typing.get_args(Provider))
+    assert sorted(each.name for each in PROVIDERS) == known.split(", ")
+    with pytest.raises(ConfigError, match=known):
         scheduler.definitions("openai")
 
 
@@ -215,6 +275,7 @@ def test_a_definition_has_a_whole_schema_of_its_own():
 def test_definitions_load_no_sdk():
     code = (
         "import sys, toolsched; toolsched.Scheduler([]).definitions('gemini');"
-        "assert not {'openai', 'anthropic', 'google.genai'} & set(sys.modules)"
+        "sdks = {'openai', 'anthropic', 'google.genai', 'botocore', 'ollama'};"
+        "assert not sdks & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

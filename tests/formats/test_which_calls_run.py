@@ -6,19 +6,21 @@ import typing
 import anthropic
 import openai
 import pytest
+from google.genai import interactions
 from google.genai import types as genai
 from openai.types import responses
 
-from tests.support.providers import PROVIDERS, conform
+from tests.support.providers import PROVIDERS, bedrock_shape, conform
 from tests.support.reading import streamed, whole
-from toolsched import PlanError
 from toolsched.formats.endings import KINDS, spelled
 
 CACHE, LOGS = {"folder": "cache"}, {"folder": "logs"}
 TEXT = json.dumps(CACHE)
 ONCE = [("purge", CACHE)]
 A, B = ("a", "purge", CACHE), ("b", "purge", LOGS)
-CHAT, RESPONSES, ANTHROPIC, GEMINI = (kind("") for kind in PROVIDERS)
+CHAT, RESPONSES, ANTHROPIC, GEMINI, INTERACTIONS, BEDROCK, OLLAMA = EVERY = [
+    kind("") for kind in PROVIDERS
+]
 
 
 def piece(arguments, **labels):
@@ -44,6 +46,7 @@ ONE_READING = {
     "the name last": [head(START, name=None), head(REST), END],
     "a placeholder": [head("{}"), piece(START, index=0), piece(REST, index=0), END],
     "sent again": [head(START), piece(REST, index=0), head(TEXT), END],
+    "each piece with all before": [head(START), piece(TEXT[:-1], index=0), piece(TEXT), END],
     "an object": [head(CACHE), END],
     "only in the last chunk": [CHAT.response(A)],
     "the rest in the last chunk": [head(), CHAT.response(A)],
@@ -76,6 +79,41 @@ def test_chat_deltas_in_doubt_do_not_run_and_the_reply_says_why(events):
     assert reading.runs == [] and reading.ids[0] == "a"
     assert "do not fit together" in reading.reply.results[0].output
     assert reading.reply.fault.startswith("malformed")
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("in_head", [0, 5])
+def test_later_calls_may_open_at_the_first_index_and_go_on_at_their_own(first, in_head):
+    events, texts = [], [json.dumps({"folder": folder}) for folder in "abc"]
+    for place, text in enumerate(texts):
+        events += [head(text[:in_head], index=first, id=f"c{place}")]
+        events += [piece(each, index=first + place) for each in (text[in_head:9], text[9:])]
+    reading = streamed([*events, END])
+    assert reading.runs == [("purge", {"folder": folder}) for folder in "abc"]
+    assert reading.reply.fault is None
+
+
+def test_heads_at_one_index_never_swap_their_arguments():
+    heads, logs = [head(), head(id="b")], piece(json.dumps(LOGS), index=1)
+    assert streamed([*heads, logs, piece(TEXT, index=0), END]).runs == [*ONCE, ("purge", LOGS)]
+    assert streamed([*heads, piece(TEXT, index=0), logs, END]).runs == []
+
+
+@pytest.mark.parametrize(
+    "provider", [each for each in EVERY if each.has_pieces], ids=lambda p: p.name
+)
+def test_pieces_that_each_repeat_all_before_them_run_once(provider, monkeypatch):
+    monkeypatch.setattr(provider, "split", lambda text: [text[: n + 1] for n in range(len(text))])
+    reading = streamed(provider.stream_of(A, B))
+    assert (reading.runs, reading.reply.fault) == ([*ONCE, ("purge", LOGS)], None)
+
+
+def test_pieces_that_may_repeat_or_may_nest_do_not_run():
+    nested = [head('{"keep": '), piece('{"keep": 1}', index=0)]
+    assert streamed([*nested, piece("}", index=0), END]).runs == [("purge", {"keep": {"keep": 1}})]
+    assert streamed([*nested, CHAT.chunk({}, "length")]).runs == []
+    free = [{"index": 0, "id": "a", "custom": {"name": "purge", "input": s}} for s in ("a", "ab")]
+    assert streamed([*(CHAT.chunk({"tool_calls": [each]}) for each in free), END]).runs == []
 
 
 def test_a_head_that_is_opened_again_does_not_run_on_its_defaults():
@@ -179,7 +217,7 @@ def test_an_anthropic_block_that_lost_its_deltas_and_its_stop_does_not_run():
     assert streamed([*opening, a[0], *end]).runs == []
 
 
-@pytest.mark.parametrize("provider", [CHAT, RESPONSES, ANTHROPIC, GEMINI], ids=lambda p: p.name)
+@pytest.mark.parametrize("provider", EVERY, ids=lambda p: p.name)
 def test_a_repeated_call_runs_once_and_each_is_answered(provider):
     one, true = ({"keep": value} for value in (1, True))
     calls = A, ("a", "purge", LOGS), A, ("a", "move", CACHE), ("c", *A[1:])
@@ -206,6 +244,12 @@ def ended_with(provider, reason):
     elif provider is GEMINI:
         for each in message, events[-1]:
             each["candidates"][0]["finishReason"] = reason
+    elif provider is INTERACTIONS:
+        message["status"] = events[-1]["interaction"]["status"] = reason
+    elif provider is BEDROCK:
+        message["stopReason"] = events[-2]["messageStop"]["stopReason"] = reason
+    elif provider is OLLAMA:
+        message["done_reason"] = events[-1]["done_reason"] = reason
     else:
         message |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
         events[-1] = {"type": "response.incomplete", "response": message}
@@ -227,6 +271,13 @@ def ended_with(provider, reason):
         (GEMINI, genai.FinishReason.SAFETY, "refused", 0),
         (GEMINI, "UNEXPECTED_TOOL_CALL", "malformed", 0),
         (GEMINI, "MAX_TOKENS", "cut", 1),
+        (INTERACTIONS, "incomplete", "cut", 1),
+        (INTERACTIONS, "failed", "cut", 0),
+        (BEDROCK, "max_tokens", "cut", 1),
+        (BEDROCK, "guardrail_intervened", "refused", 0),
+        (BEDROCK, "malformed_tool_use", "malformed", 0),
+        (OLLAMA, "length", "cut", 1),
+        (OLLAMA, "a_reason_to_come", "malformed", 0),
     ],
 )
 def test_the_ending_decides_which_calls_run(provider, reason, fault, runs):
@@ -241,6 +292,30 @@ def test_the_ending_decides_which_calls_run(provider, reason, fault, runs):
 def test_a_response_that_has_not_completed_runs_nothing(status):
     reading = whole(RESPONSES.response(A) | {"status": status})
     assert reading.runs == [] and status in reading.reply.fault
+
+
+def test_a_snapshot_that_has_not_ended_runs_nothing():
+    output = RESPONSES.response(A, B)["output"]
+    output[1]["status"] = "in_progress"
+    chunk = GEMINI.response(A, reason=None) | {"usageMetadata": {}}
+    for message in output, chunk, INTERACTIONS.response(A) | {"status": "in_progress"}:
+        reading = whole(message)
+        assert reading.runs == [] and reading.reply.fault.startswith("cut")
+
+
+def test_a_message_written_by_hand_needs_no_stop_reason():
+    chat = CHAT.response(A)["choices"][0]["message"]
+    messages = [
+        {"role": "assistant", "content": ANTHROPIC.response(A)["content"]},
+        chat,
+        {"choices": [{"message": chat}]},
+        {"output": RESPONSES.response(A)["output"]},
+        GEMINI.response(A, reason=None),
+        {"steps": INTERACTIONS.response(A)["steps"]},
+        {"output": BEDROCK.response(A)["output"]},
+        {"message": OLLAMA.response(A)["message"]},
+    ]
+    assert [whole(message).runs for message in messages] == [ONCE] * len(messages)
 
 
 def literals(annotation):
@@ -259,6 +334,9 @@ def literals(annotation):
         literals(responses.ResponseStatus),
         literals(responses.response.IncompleteDetails.__annotations__["reason"]),
         list(genai.FinishReason),
+        literals(interactions.InteractionStatus),
+        bedrock_shape("StopReason").enum,
+        ["stop", "length", "load", "unload"],  # Ollama's server sends these; its SDK has no list
     ],
 )
 def test_every_stop_reason_of_the_sdks_is_classified(reasons):
@@ -413,6 +491,80 @@ def test_items_that_want_the_hosts_answer_are_handed_back():
     assert [whole(item).reply.unanswered for item in wanted[:4]] == [[each] for each in wanted[:4]]
 
 
+def around(item):
+    """A Responses message with a read, this item and another read: whole, and streamed two ways."""
+    calls = ("a", "look", CACHE), ("-", "-", ""), ("b", "look", LOGS)
+    message, (opening, a, _, b, end) = RESPONSES.response(*calls), RESPONSES.events(*calls)
+    message["output"][1] = end[0]["response"]["output"][1] = item
+    added, done = (
+        {"type": f"response.output_item.{step}", "output_index": 1, "item": item}
+        for step in ("added", "done")
+    )
+    events = [*opening, *a, added, *b, done]
+    return whole(message), streamed([*events, *end]), streamed([*events, *RESPONSES.events()[-1]])
+
+
+@pytest.mark.parametrize(
+    "kind", ["apply_patch_call", "shell_call", "mcp_approval_request", "x_call"]
+)
+def test_a_call_behind_an_item_that_the_host_has_yet_to_run_is_skipped(kind):
+    readings = around({"type": kind, "call_id": "h"})
+    for reading in readings:
+        ahead, behind = reading.requests
+        assert ahead.skip is None and kind in behind.skip
+    assert [[each.call.id for each in reading.early] for reading in readings[1:]] == [["a"]] * 2
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"type": "web_search_call", "id": "w", "status": "completed"},
+        {"type": "tool_search_call", "call_id": "t", "execution": "client"},
+    ],
+)
+def test_an_item_that_has_run_or_changes_nothing_holds_no_call_back(item):
+    for reading in around(item):
+        assert [each.skip for each in reading.requests] == [None, None]
+
+
+def test_an_early_read_does_not_stand_behind_an_item_that_turns_up_before_it():
+    opening, b, end = RESPONSES.events(("b", "look", LOGS))
+    end[0]["response"]["output"].insert(0, {"type": "apply_patch_call", "call_id": "p"})
+    reading = streamed([*opening, *b, *end])
+    assert reading.standing == set() and reading.requests[0].skip
+
+
+@pytest.mark.parametrize("provider", EVERY, ids=lambda p: p.name)
+def test_a_tool_that_a_gateway_lists_after_anthropic_has_run_it_is_left_alone(provider):
+    theirs = "srvtoolu_01", "look", LOGS
+    for reading in whole(provider.response(theirs, A)), streamed(provider.stream_of(theirs, A)):
+        assert (reading.runs, reading.ids, reading.reply.fault) == (ONCE, ["a"], None)
+        assert all(each.call.id == "a" for each in reading.early)
+    assert whole(provider.response(theirs)).reply.fault is None
+
+
+def test_a_call_knows_whether_the_providers_code_has_made_it():
+    for caller in "direct", "code_execution_20260120", "program":
+        chat, responses, anthropic = (each.response(A) for each in (CHAT, RESPONSES, ANTHROPIC))
+        lists = (
+            chat["choices"][0]["message"]["tool_calls"],
+            responses["output"],
+            anthropic["content"],
+        )
+        for calls in lists:
+            calls[0]["caller"] = {"type": caller}
+            assert whole(calls).requests[0].is_for_code == (caller != "direct")
+
+
+def test_the_members_of_a_toolset_are_a_sequence_and_none_starts_early():
+    calls = ("a", "look", CACHE), ("b", "look", LOGS), ("c", "computer", {}), ("d", "look", {})
+    opening, a, b, *rest = ANTHROPIC.events(*calls)
+    b[0]["content_block"]["toolset_name"] = "computer"
+    reading = streamed([event for stage in (opening, a, b, *rest) for event in stage])
+    assert [each.sequence for each in reading.requests] == [None, "computer", "computer", None]
+    assert [each.call.id for each in reading.early] == ["a"]
+
+
 def test_a_legacy_function_call_is_handed_back():
     call = {"name": "purge", "arguments": TEXT}
     events = [CHAT.chunk({"function_call": call}), CHAT.chunk({}, "function_call")]
@@ -449,9 +601,32 @@ def test_a_bare_responses_item_is_no_gemini_step():
     assert whole([{"type": "function_call", "name": "flush"}]).runs == [("flush", {})]
 
 
-def test_a_gemini_interaction_is_refused_by_name():
-    step = {"type": "function_call", "id": "a", "name": "purge", "arguments": CACHE}
-    for message in {"status": "requires_action", "steps": [step]}, [step], step:
-        with pytest.raises(PlanError, match="Gemini's Interactions API"):
-            whole(message)
-    assert "Interactions API" in streamed([{"event_type": "step.start", "step": step}]).reply.fault
+def test_an_interaction_that_is_resumed_may_repeat_its_events():
+    events = [each | {"event_id": f"e{n}"} for n, each in enumerate(INTERACTIONS.stream_of(A))]
+    assert streamed([*events[:5], *events[3:]]).runs == ONCE
+
+
+def test_an_interaction_may_be_continued_by_another():
+    first, second = INTERACTIONS.stream_of(A, ("c", "flush", {})), INTERACTIONS.stream_of(B)
+    first[-1]["interaction"]["status"] = "requires_continuation"
+    second[0]["interaction"]["id"] = "another"
+    assert streamed(first).runs == []
+    assert streamed([*first, *second]).runs == [*ONCE, ("flush", {}), ("purge", LOGS)]
+
+
+def test_the_steps_in_an_interactions_last_event_must_agree_with_the_stream():
+    opening, a, end = INTERACTIONS.events(A)
+    for stated, streamed_part, runs in (A, a, ONCE), (A, [], ONCE), (("a", *B[1:]), a, []):
+        end[0]["interaction"]["steps"] = INTERACTIONS.response(stated)["steps"]
+        assert streamed([*opening, *streamed_part, *end]).runs == runs
+
+
+def test_text_after_a_bedrock_call_shows_that_the_limit_did_not_cut_it():
+    opening, a, end = BEDROCK.events(A, cut=True)
+    text = {"contentBlockDelta": {"contentBlockIndex": 1, "delta": {"text": "And"}}}
+    assert streamed([*opening, *a, text, *end]).runs == ONCE
+
+
+def test_a_second_attempt_in_a_bedrock_stream_withdraws_the_first():
+    opening, first, _ = BEDROCK.events(("x", *A[1:]))
+    assert streamed([*opening, *first, *BEDROCK.stream_of(A)]).runs == ONCE

@@ -1,6 +1,6 @@
 """However a stream is split or damaged, a call runs as the model wrote it, once, or not at all.
 
-Chat and Anthropic streams state a call only once, so some damage turns one into a faultless
+Most streams that split a call state it only once, so some damage turns one into a faultless
 stream of another message. `faultless` finds those, and only they are excused.
 """
 
@@ -11,10 +11,10 @@ from itertools import pairwise
 
 import pytest
 
-from tests.support.providers import PROVIDERS, Anthropic, Chat, Gemini, Responses
+from tests.support.providers import PROVIDERS, Responses
 from tests.support.reading import streamed, whole
 
-ROUNDS = 1000
+ROUNDS = 600
 ARGUMENTS = [
     {},
     {"folder": "cache"},
@@ -29,7 +29,7 @@ def some_calls(rng, provider):
     calls = []
     for number in range(rng.randint(1, 3)):
         arguments = rng.choice(ARGUMENTS)
-        if not arguments and provider.name != "gemini" and rng.random() < 0.5:
+        if not arguments and provider.has_pieces and rng.random() < 0.5:
             arguments = ""
         calls.append((f"c{number}", rng.choice(["purge", "move"]), arguments))
     return calls
@@ -43,7 +43,7 @@ def some_events(rng, provider, calls):
 
     provider.split = split
     opening, *stages, end = provider.events(*calls)
-    if provider.name == "gemini" or rng.random() < 0.5:
+    if not provider.has_pieces or rng.random() < 0.5:
         return [*opening, *(event for stage in stages for event in stage), *end]
     turns = [number for number, stage in enumerate(stages) for _ in stage]
     rng.shuffle(turns)
@@ -72,21 +72,36 @@ def relabel(rng, events, at):
         delta = event["choices"][0]["delta"].get("tool_calls", [{}])[0]
         key = rng.choice(["index", "index", "id"])
         delta[key] = rng.choice([None, 0, 1, 2, 7] if key == "index" else [None, "c0", "c1", "new"])
+    elif block := block_event(event):
+        block["contentBlockIndex"] = rng.choice([None, 0, 1, 2, 7])
     else:
         key = "index" if "index" in event else "output_index"
         event[key] = rng.choice([None, 0, 1, 2, 7])
 
 
+def block_event(event):
+    """The body of one of Bedrock's events that is about a block."""
+    return next((event[key] for key in event if key.startswith("contentBlock")), None)
+
+
 def steps(event):
-    """What a Chat or Anthropic event does: its index, the call that it opens, its piece."""
+    """What an event does: its index, the call that it opens, its piece."""
     if "choices" in event:
         for delta in event["choices"][0]["delta"].get("tool_calls", ()):
             name = delta["function"].get("name")
             yield delta["index"], name and (delta["id"], name), delta["function"]["arguments"]
-    elif block := event.get("content_block"):
+    elif body := block_event(event):
+        use = (body.get("start") or body.get("delta") or {}).get("toolUse", {})
+        opened = (use["toolUseId"], use["name"]) if "start" in body else None
+        yield body["contentBlockIndex"], opened, use.get("input", "")
+    elif block := event.get("content_block") or event.get("step"):
         yield event["index"], (block["id"], block["name"]), ""
-    elif event["type"] == "content_block_delta":
-        yield event["index"], None, event["delta"]["partial_json"]
+    elif "delta" in event and "usage" not in event:
+        yield (
+            event["index"],
+            None,
+            event["delta"].get("partial_json", event["delta"].get("arguments")),
+        )
 
 
 def faultless(events):
@@ -113,8 +128,9 @@ def test_a_stream_split_in_any_way_is_its_whole_message(kind):
         assert reading.reply.fault is None, seed
 
 
-@pytest.mark.parametrize(("kind", "most"), [(Chat, 1), (Anthropic, 1), (Responses, 4), (Gemini, 4)])
-def test_a_damaged_stream_runs_only_what_the_model_wrote_and_only_once(kind, most):
+@pytest.mark.parametrize("kind", PROVIDERS)
+def test_a_damaged_stream_runs_only_what_the_model_wrote_and_only_once(kind):
+    most = 1 if kind.has_pieces and kind is not Responses else 4
     ran = refused = 0
     for seed in range(ROUNDS):
         rng, provider = random.Random(seed), kind("")

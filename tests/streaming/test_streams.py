@@ -12,14 +12,18 @@ from tests.support.providers import (
     HANG_UP,
     PROVIDERS,
     Anthropic,
+    Bedrock,
     Chat,
     Gemini,
+    Interactions,
+    Ollama,
     Responses,
     StandIn,
 )
+from tests.support.reading import whole
 from toolsched import Scheduler, StreamError, tool
 
-WITH_TEXT_ARGUMENTS = [Chat, Responses, Anthropic]
+WITH_TEXT_ARGUMENTS = [each for each in PROVIDERS if each.has_pieces]
 
 
 class Desk:
@@ -117,7 +121,7 @@ async def test_a_read_starts_mid_stream_and_all_else_waits_for_the_end(provider,
     reply = await respond([event for stage in [*body, pause, end] for event in stage])
     assert desk.log == ["look a", "end", "touch b", "write c", "look d"]
     answers = [("a", "a"), ("b", "(no output)"), ("c", "c"), ("d", "d")]
-    assert provider.answers(reply.messages) == answers
+    assert provider.answers(reply.messages) == provider.through_sdk(answers)
 
 
 @pytest.mark.parametrize("ending", [[HANG_UP], []], ids=["dropped", "short"])
@@ -127,7 +131,8 @@ async def test_a_broken_stream_runs_no_write_and_answers_all(provider, respond, 
         await respond([event for stage in [*body, ending] for event in stage])
     assert desk.log == ["look a"]
     assert statuses(caught.value.reply.results) == ["ok", "skipped", "skipped"]
-    assert [id_ for id_, _ in provider.answers(caught.value.reply.messages)] == ["a", "b", "c"]
+    ids = [id_ for id_, _ in provider.answers(caught.value.reply.messages)]
+    assert ids == (["a", "b", "c"] if provider.keeps_ids else [""] * 3)
     assert (caught.value.__cause__ is not None) == bool(ending)
 
 
@@ -142,13 +147,13 @@ async def test_arguments_cut_at_the_token_limit_never_run(provider, respond, des
 @pytest.mark.parametrize("provider", WITH_TEXT_ARGUMENTS, indirect=True)
 async def test_no_prefix_of_a_stream_runs_part_of_a_call(provider, run, desk):
     events = provider.stream_of(call("look", "abcd"), call("write", "e"))
-    for length in range(len(events)):
+    for length in range(len(events) - (provider.name == "bedrock")):  # which ends with its usage
         with pytest.raises(StreamError):
             await run.respond_stream(events[:length])
     assert set(desk.log) == {"look abcd"}
 
 
-@pytest.mark.parametrize("provider", WITH_TEXT_ARGUMENTS, indirect=True)
+@pytest.mark.parametrize("provider", [Chat, Responses, Anthropic], indirect=True)
 async def test_an_sdks_helper_keeps_the_message_for_the_history(provider, server, run):
     events = provider.stream_of(call("look", "a"), ("b", "look", ""), call("write", "c"))
     server.script += [events, events]
@@ -160,6 +165,31 @@ async def test_an_sdks_helper_keeps_the_message_for_the_history(provider, server
     assert (await run.respond(final)).messages == reply.messages
     async with provider.async_client() as client, provider.helper(client) as stream:
         assert (await run.respond_stream(stream)).messages == reply.messages
+
+
+@pytest.mark.parametrize("provider", [Chat, Anthropic], indirect=True)
+@pytest.mark.parametrize("left", ['{"at": "b", "mo', ""])
+def test_an_sdks_snapshot_of_an_unfinished_stream_runs_nothing(provider, server, left):
+    *body, _ = provider.events(("a", "purge", {"folder": "a"}), ("b", "purge", left))
+    server.script.append([event for stage in body for event in stage])
+    with provider.helper(provider.client) as stream:
+        list(stream)
+        kind = "completion" if provider.name == "openai-chat" else "message"
+        snapshot = getattr(stream, f"current_{kind}_snapshot")
+    dumps = snapshot.to_dict(), snapshot.model_dump(), snapshot.model_dump(exclude_none=True)
+    for reading in map(whole, (snapshot, *dumps)):
+        assert (reading.runs, reading.ids) == ([], ["a", "b"])
+        assert reading.reply.fault == "cut: the message has no stop reason yet"
+    if kind == "completion":
+        assert whole(snapshot.choices[0].message).runs == [("purge", {"folder": "a"})]
+
+
+@pytest.mark.parametrize("provider", [Gemini, Ollama], indirect=True)
+def test_a_chunk_from_the_middle_of_a_stream_is_no_whole_message(provider, server):
+    server.script.append(provider.stream_of(("a", "purge", {})))
+    _, chunk, _ = provider.stream(provider.client)
+    for reading in whole(chunk), whole(chunk.model_dump()):
+        assert reading.runs == [] and reading.reply.fault.startswith("cut")
 
 
 async def test_a_stream_without_calls_needs_no_answer(provider, respond):
@@ -174,6 +204,9 @@ async def test_a_stream_without_calls_needs_no_answer(provider, respond):
         (Responses, {"type": "response.failed", "response": {"error": {"message": "Overloaded"}}}),
         (Anthropic, {"type": "error", "error": {"type": "api_error", "message": "Overloaded"}}),
         (Gemini, {"error": {"code": 503, "message": "Overloaded"}}),
+        (Interactions, {"event_type": "error", "error": {"message": "Overloaded"}}),
+        (Bedrock, {"throttlingException": {"message": "Overloaded"}}),
+        (Ollama, {"error": "Overloaded"}),
     ],
     indirect=["provider"],
 )
@@ -284,6 +317,7 @@ async def test_a_refusal_takes_back_an_early_read_and_runs_no_write(run, desk):
     assert statuses(reply.results) == ["error", "error"] and "write b" not in desk.log
 
 
+@pytest.mark.parametrize("provider", [each for each in PROVIDERS if each.keeps_ids], indirect=True)
 async def test_a_repeated_call_runs_once_and_both_are_answered(provider, respond, desk):
     reply = await respond(provider.stream_of(*[call("look", "a")] * 2, *[call("write", "b")] * 2))
     assert desk.log == ["look a", "write b"]

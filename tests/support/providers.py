@@ -1,17 +1,26 @@
-"""The four providers: what each sends, and its real SDK pointed at a stand-in on loopback.
+"""The providers: what each sends, and its real SDK pointed at a stand-in on loopback.
 
 A call is written `(id, name, arguments)`. Arguments that are text go on the wire as they are.
 """
 
 import json
+import struct
 import threading
+import zlib
 from collections import deque
-from functools import cached_property
+from functools import cache, cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import aiobotocore.session
 import anthropic
+import boto3
+import botocore.session
+import ollama
 import openai
+from botocore.config import Config
+from botocore.validate import validate_parameters
 from google import genai
+from google.genai import interactions
 from pydantic import TypeAdapter
 
 HANG_UP = object()
@@ -49,7 +58,8 @@ class _Handler(BaseHTTPRequestHandler):
         reply = self.server.script.popleft()
         is_stream = isinstance(reply, list)
         self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream" if is_stream else "application/json")
+        kind, frame = _FRAMES.get(self.path.rpartition("/")[2], ("text/event-stream", _sse))
+        self.send_header("Content-Type", kind if is_stream else "application/json")
         self.send_header("Transfer-Encoding", "chunked")
         self.send_header("Connection", "close")
         self.end_headers()
@@ -58,18 +68,45 @@ class _Handler(BaseHTTPRequestHandler):
                 return
             if callable(step):
                 step()
-            elif is_stream:
-                name = f"event: {step['type']}\n" if "type" in step else ""
-                self._send(f"{name}data: {json.dumps(step)}\n\n")
             else:
-                self._send(json.dumps(step))
-        self._send("")
+                self._send(frame(step) if is_stream else json.dumps(step).encode())
+        self._send(b"")
 
-    def _send(self, text):
-        self.wfile.write(f"{len(text):x}\r\n{text}\r\n".encode())
+    def _send(self, data):
+        self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def log_message(self, *_):
         pass
+
+
+def _sse(event):
+    name = event.get("type") or event.get("event_type")
+    return (f"event: {name}\n" * bool(name) + f"data: {json.dumps(event)}\n\n").encode()
+
+
+def _json_line(event):
+    return json.dumps(event).encode() + b"\n"
+
+
+def _aws_frame(event):
+    """One message of Amazon's binary event stream: lengths, headers, payload and two checksums."""
+    [(name, body)] = event.items()
+    kind = "exception" if name.endswith("Exception") else "event"
+    pairs = {":message-type": kind, f":{kind}-type": name, ":content-type": "application/json"}
+    headers = b"".join(
+        struct.pack(f">B{len(key)}sBH", len(key), key.encode(), 7, len(value)) + value.encode()
+        for key, value in pairs.items()
+    )
+    payload = json.dumps(body).encode()
+    lengths = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
+    frame = lengths + struct.pack(">I", zlib.crc32(lengths)) + headers + payload
+    return frame + struct.pack(">I", zlib.crc32(frame))
+
+
+_FRAMES = {
+    "converse-stream": ("application/vnd.amazon.eventstream", _aws_frame),
+    "chat": ("application/x-ndjson", _json_line),
+}
 
 
 def _source(arguments):
@@ -95,6 +132,9 @@ _adapters = {}
 class Provider:
     """`events` gives a stream in stages: its opening, one stage for each call, and its end."""
 
+    has_pieces = True  # whether a stream splits a call's arguments
+    keeps_ids = True  # whether the SDK does
+
     def __init__(self, url):
         self.url = url
 
@@ -103,6 +143,10 @@ class Provider:
 
     def stream_of(self, *calls, **how):
         return [event for stage in self.events(*calls, **how) for event in stage]
+
+    def through_sdk(self, answers):
+        """The answers that are due to calls which the SDK has read."""
+        return [(id_ if self.keeps_ids else "", text) for id_, text in answers]
 
 
 class _OpenAI(Provider):
@@ -303,9 +347,7 @@ class Anthropic(Provider):
         return [(block["tool_use_id"], block["content"]) for block in message["content"]]
 
 
-class Gemini(Provider):
-    name = "gemini"
-
+class _Google(Provider):
     @cached_property
     def client(self):
         return genai.Client(api_key="test", vertexai=False, http_options={"base_url": self.url})
@@ -313,6 +355,11 @@ class Gemini(Provider):
     def async_client(self):
         self._kept = Gemini(self.url).client  # it closes its async half when it is collected
         return self._kept.aio
+
+
+class Gemini(_Google):
+    name = "gemini"
+    has_pieces = False
 
     def response(self, *calls, text=None, reason="STOP"):
         parts = [{"text": text}] if text else []
@@ -340,9 +387,176 @@ class Gemini(Provider):
         return genai.types.FunctionDeclaration.model_validate(definition).name
 
     def answers(self, messages):
-        [message] = messages
-        responses = [p.function_response for p in genai.types.Content.model_validate(message).parts]
+        message, *_ = map(genai.types.Content.model_validate, messages)
+        responses = [part.function_response for part in message.parts]
         return [(each.id or "", *each.response.values()) for each in responses]
 
 
-PROVIDERS = [Chat, Responses, Anthropic, Gemini]
+class Interactions(_Google):
+    name = "gemini-interactions"
+
+    def response(self, *calls, cut=False, text=None):
+        said = [{"type": "model_output", "content": [{"type": "text", "text": text}]}]
+        steps = [{"type": "thought", "signature": "c2ln"}, *(said if text else [])]
+        status = "incomplete" if cut else "requires_action" if calls else "completed"
+        steps += [self._call(*call) for call in calls]
+        return {"id": "i", "object": "interaction", "model": "m", "status": status, "steps": steps}
+
+    def events(self, *calls, cut=False):
+        def whole(kind, status):
+            return {"event_type": kind, "interaction": {"id": "i", "model": "m", "status": status}}
+
+        update = {"event_type": "interaction.status_update", "interaction_id": "i"}
+        stages = [[whole("interaction.created", "in_progress"), update | {"status": "in_progress"}]]
+        for index, (id_, name, arguments) in enumerate(calls):
+            at, pieces = {"index": index}, self.split(_source(arguments))
+            deltas = ({"type": "arguments_delta", "arguments": piece} for piece in pieces)
+            stages.append(
+                [
+                    at | {"event_type": "step.start", "step": self._call(id_, name, {})},
+                    *(at | {"event_type": "step.delta", "delta": delta} for delta in deltas),
+                    at | {"event_type": "step.stop"},
+                ]
+            )
+        return [*stages, [whole("interaction.completed", self.response(*calls, cut=cut)["status"])]]
+
+    def _call(self, id_, name, arguments):
+        return {"type": "function_call", "id": id_, "name": name, "arguments": arguments}
+
+    def ask(self, client, tools=(), history=(), **more):
+        steps = list(history) or "Go."
+        return client.interactions.create(model="m", input=steps, tools=list(tools), **more)
+
+    def stream(self, client):
+        return self.ask(client, stream=True)
+
+    def forms(self, response):
+        return [response, response.steps, response.steps[-1]]
+
+    def check(self, definition):
+        conform(interactions.FunctionParam, definition)
+        return definition["name"]
+
+    def answers(self, messages):
+        steps = [interactions.FunctionResultStep.model_validate(each) for each in messages]
+        assert [step.model_dump(exclude_unset=True) for step in steps] == messages
+        return [(message["call_id"], message["result"]) for message in messages]
+
+
+class Bedrock(Provider):
+    name = "bedrock"
+
+    @cached_property
+    def client(self):
+        return boto3.client("bedrock-runtime", **self._options())
+
+    def async_client(self):
+        return _aws_session().create_client("bedrock-runtime", **self._options())
+
+    def _options(self):
+        keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
+        config = Config(retries={"total_max_attempts": 1}, proxies={})
+        return {"endpoint_url": self.url, "region_name": "us-east-1", "config": config, **keys}
+
+    def response(self, *calls, cut=False, text=None):
+        uses = [{"toolUse": {"toolUseId": i, "name": name, "input": a}} for i, name, a in calls]
+        blocks = [{"text": text}, *uses] if text else uses
+        return {
+            "output": {"message": {"role": "assistant", "content": blocks}},
+            "stopReason": "max_tokens" if cut else "tool_use" if calls else "end_turn",
+            "usage": {"inputTokens": 1, "outputTokens": 1, "totalTokens": 2},
+            "metrics": {"latencyMs": 1},
+        }
+
+    def events(self, *calls, cut=False):
+        stages = [[{"messageStart": {"role": "assistant"}}]]
+        for index, (id_, name, arguments) in enumerate(calls):
+            at, start = {"contentBlockIndex": index}, {"toolUse": {"toolUseId": id_, "name": name}}
+            deltas = ({"toolUse": {"input": piece}} for piece in self.split(_source(arguments)))
+            stages.append(
+                [
+                    {"contentBlockStart": at | {"start": start}},
+                    *({"contentBlockDelta": at | {"delta": delta}} for delta in deltas),
+                    {"contentBlockStop": at},
+                ]
+            )
+        whole = self.response(*calls, cut=cut)
+        metadata = {"usage": whole["usage"], "metrics": whole["metrics"]}
+        ending = [{"messageStop": {"stopReason": whole["stopReason"]}}, {"metadata": metadata}]
+        return [*stages, ending]
+
+    def ask(self, client, tools=(), history=()):
+        messages = [{"role": "user", "content": [{"text": "Go."}]}, *history]
+        config = {"toolConfig": {"tools": tools}} if tools else {}
+        return client.converse(modelId="m", messages=messages, **config)
+
+    def stream(self, client):
+        return client.converse_stream(modelId="m")
+
+    def forms(self, response):
+        output = response["output"]
+        return [response, output["message"], output["message"]["content"]]
+
+    def check(self, definition):
+        validate_parameters(definition, bedrock_shape("Tool"))
+        return definition["toolSpec"]["name"]
+
+    def answers(self, messages):
+        [message] = messages
+        blocks = [block["toolResult"] for block in message["content"]]
+        return [(block["toolUseId"], block["content"][0]["text"]) for block in blocks]
+
+
+_aws_session = cache(aiobotocore.session.get_session)
+
+
+@cache
+def bedrock_shape(name):
+    """A type of Bedrock's API, as botocore describes it."""
+    return botocore.session.get_session().get_service_model("bedrock-runtime").shape_for(name)
+
+
+class Ollama(Provider):
+    name = "ollama"
+    has_pieces = keeps_ids = False
+
+    @cached_property
+    def client(self):
+        return ollama.Client(self.url)
+
+    def async_client(self):
+        return ollama.AsyncClient(self.url)
+
+    def response(self, *calls, cut=False, text=None):
+        ending = {"done": True, "done_reason": "length" if cut else "stop"}
+        return self.chunk(enumerate(calls), text) | ending
+
+    def events(self, *calls, cut=False):
+        stages = [[self.chunk([numbered])] for numbered in enumerate(calls)]
+        return [[self.chunk([], "Well.")], *stages, [self.response(cut=cut)]]
+
+    def chunk(self, numbered, text=None):
+        message = {"role": "assistant", "content": text or ""}
+        for index, (id_, name, arguments) in numbered:
+            function = {"index": index, "name": name, "arguments": arguments}
+            message.setdefault("tool_calls", []).append({"id": id_, "function": function})
+        return {"model": "m", "message": message, "done": False}
+
+    def ask(self, client, tools=(), history=(), **more):
+        return client.chat("m", [*QUESTION, *history], tools=tools, **more)
+
+    def stream(self, client):
+        return self.ask(client, stream=True)
+
+    def forms(self, response):
+        return [response, response.message, response.message.tool_calls or []]
+
+    def check(self, definition):
+        return ollama.Tool.model_validate(definition).function.name
+
+    def answers(self, messages):
+        assert all(each["role"] == "tool" and "tool_name" in each for each in messages)
+        return [(each.get("tool_call_id", ""), each["content"]) for each in messages]
+
+
+PROVIDERS = [Chat, Responses, Anthropic, Gemini, Interactions, Bedrock, Ollama]

@@ -27,7 +27,7 @@ class Reading:
 
     def __init__(self, message, is_whole=True, early=(), standing=()):
         self.requests, self.early, self.standing = message.requests, early, standing
-        allowed = [each for each in message.requests if is_whole and not each.fault]
+        allowed = [each for each in message.requests if is_whole and not (each.fault or each.skip)]
         self.runs = [(each.call.name, each.freeform or each.call.arguments) for each in allowed]
         self.reply = message.reply([_pretend(each) for each in message.requests], stopped=False)
         self.ids = [result.id for result in self.reply.results]

@@ -2,23 +2,27 @@
 
 import json
 import re
+import typing
 
 from jsonschema import Draft202012Validator
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
-PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini"]
+from toolsched.formats import Provider
+
+PROVIDERS = typing.get_args(Provider)
 
 
 def offered_schemas(scheduler, provider):
     """The schemas by tool name, each checked as the provider would."""
     found = {}
     for definition in scheduler.definitions(provider):
-        body = definition.get("function", definition)
-        (key,) = body.keys() & {"parameters", "input_schema", "parametersJsonSchema"}
+        body = definition.get("function") or definition.get("toolSpec") or definition
+        (key,) = body.keys() & {"parameters", "input_schema", "inputSchema", "parametersJsonSchema"}
+        schema = body[key]["json"] if provider == "bedrock" else body[key]
         json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
-        assert_is_taken(body[key], provider)
-        found[body["name"]] = body[key]
+        assert_is_taken(schema, provider)
+        found[body["name"]] = schema
     return found
 
 
@@ -35,7 +39,7 @@ def assert_is_taken(root, provider):
         names = schema.get("properties", {})
         assert "items" in schema or "array" not in schema.get("type", "")
         assert set(schema.get("required", ())) <= set(names)
-        if provider == "anthropic":
+        if provider in ("anthropic", "bedrock"):
             assert all(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name) for name in names)
         if "$ref" in schema:
             resolver.lookup(schema["$ref"])

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
-from toolsched.formats.endings import Ending
+from toolsched.formats.endings import MessageEnd
 from toolsched.tools.arguments import canonical, parse
 from toolsched.values.references import BadArguments
 
@@ -15,6 +16,8 @@ MISFIT = (
     "the pieces of this call do not fit together in exactly one way, so it did not run. "
     "Send the call again"
 )
+# Gateways such as LiteLLM list the tools that Anthropic has run among the calls, under these ids.
+_HOSTED_IDS = ("srvtoolu_", "mcptoolu_")
 
 
 @dataclass(eq=False)
@@ -32,7 +35,11 @@ class Draft:
     pieces: dict[int, str] = field(default_factory=dict)  # by their turn among the stream's pieces
     is_open: bool = False  # nothing but its own JSON can show that it has ended
     awaits_arguments: bool = False  # its blank may be only the start of them
+    is_hosted: bool = False  # the provider says that it runs this call itself
     fault: str | None = None
+    skip: str | None = None  # this and the next two become those of its `Request`
+    sequence: str | None = None
+    is_for_code: bool = False
 
     @property
     def text(self) -> str:
@@ -69,6 +76,16 @@ class Draft:
             return False
         return isinstance(value, dict | str) and not self.is_freeform
 
+    def drop_repeats(self) -> None:
+        """Keep only the last piece, if each piece repeats all that came before it."""
+        pieces = list(self.pieces.values())
+        if len(set(pieces)) < 2 or not all(b.startswith(a) for a, b in pairwise(pieces)):
+            return
+        if self.is_freeform:  # free text reads as well one way as the other
+            self.fault = self.fault or MISFIT
+        elif not self.is_json():
+            self.pieces = {max(self.pieces): pieces[-1]}
+
     def _is_nothing(self, statement: Any) -> bool:
         if isinstance(statement, str):
             return not (statement if self.is_freeform else statement.strip())
@@ -80,9 +97,10 @@ class Transcript:
     """A message. `others` hold pieces that are no call of ours: strays, and the provider's own."""
 
     drafts: list[Draft] = field(default_factory=list)
-    ending: Ending = field(default_factory=Ending)
+    ending: MessageEnd = field(default_factory=MessageEnd)
     unanswered: list[Any] = field(default_factory=list)
     others: list[Draft] = field(default_factory=list)
+    answered: set[str] = field(default_factory=set)  # the ids of the results that it holds
     is_interleaved: bool = False
     _turns: int = 0
     _taken: int = 0
@@ -96,6 +114,13 @@ class Transcript:
         self.is_interleaved |= not draft.name or self.drafts[-1:] != [draft]
         self._turns += 1
         draft.pieces[self._turns] = piece if isinstance(piece, str) else json.dumps(piece)
+
+    def end_with(self, ending: MessageEnd) -> None:
+        self.ending = max(self.ending, ending)
+
+    def is_ours(self, draft: Draft) -> bool:
+        """Whether a call is left to the client, and not one that the provider has run."""
+        return not (draft.id and (draft.id in self.answered or draft.id.startswith(_HOSTED_IDS)))
 
     def take(self, is_complete: Callable[[Draft], bool]) -> list[Draft]:
         """The next drafts, up to the first that is not complete."""

@@ -1,4 +1,4 @@
-"""Gemini. Reads the REST API's camelCase and the SDK's snake_case; writes camelCase."""
+"""Gemini's `generateContent`. Reads camelCase and the SDK's snake_case; writes camelCase."""
 
 from typing import Any
 
@@ -6,14 +6,10 @@ from toolsched.core.calls import Request, Result
 from toolsched.formats import common, limits
 from toolsched.formats.common import Answers, Json, field, first, items
 from toolsched.formats.drafts import CUT_OFF, Draft, Transcript
-from toolsched.formats.endings import Ending, Kind, ending, spelled
+from toolsched.formats.endings import EndKind, MessageEnd, ending, spelled
 from toolsched.values.text import label
 
-NO_INTERACTIONS = (
-    "this comes from Gemini's Interactions API, whose steps toolsched does not read; "
-    "use generate_content, or pass the calls to execute"
-)
-_STEPS = ("model_output", "thought", "user_input", "function_result")
+_REASON = ("finishReason", "finish_reason")
 _IN_PIECES = "the arguments came in pieces; turn off stream_function_call_arguments"
 
 LIMITS = limits.GEMINI
@@ -30,36 +26,30 @@ def owns(message: Any) -> bool:
     return is_candidate or is_parts or field(message, *members, "finish_reason") is not None
 
 
-def is_interaction(message: Any) -> bool:
-    """Whether it is an interaction, its steps or one of its events. Steps look like Responses'."""
-    is_event = common.text(field(message, "event_type")).startswith(("interaction.", "step."))
-    kinds = (field(step, "type") for step in items(message, "steps", "outputs"))
-    is_whole = field(message, "object") == "interaction" or any(
-        kind in (*_STEPS, "function_call") for kind in kinds
-    )
-    return is_event or is_whole or any(map(_is_step, items(message) or [message]))
-
-
-def _is_step(step: Any) -> bool:
-    if field(step, "type") == "function_call":
-        has_own_id = field(step, "call_id") is None and field(step, "id") is not None
-        return has_own_id and not isinstance(field(step, "arguments"), str)
-    return field(step, "type") in _STEPS
-
-
 def _call(part: Any) -> Any:
     return field(part, "functionCall", "function_call")
 
 
 def transcribe(message: Any) -> Transcript:
-    stream = Stream()
-    stream.feed(message)
-    return stream.close()
+    chunks = GeminiReader()
+    chunks.feed(message)
+    if not chunks.ended:
+        candidate = first(message, "candidates") or message
+        is_billed = field(message, "usageMetadata", "usage_metadata") is not None
+        chunks.transcript.end_with(
+            common.final_ending(candidate, *_REASON, is_from_provider=is_billed)
+        )
+    return chunks.close()
 
 
 def answer(answers: Answers) -> list[Json]:
-    parts = [{"functionResponse": _response(*each)} for each in answers]
-    return [{"role": "user", "parts": parts}]
+    """Images get a turn of their own.
+
+    Gemini 2.5 refuses one inside a `functionResponse`, and Gemini 3 refuses one beside it.
+    """
+    responses = [{"functionResponse": _response(*each)} for each in answers]
+    images = [part for _, result in answers if result.images for part in _image_parts(result)]
+    return [{"role": "user", "parts": parts} for parts in (responses, images) if parts]
 
 
 def _response(request: Request, result: Result) -> Json:
@@ -67,19 +57,19 @@ def _response(request: Request, result: Result) -> Json:
     response: Json = {"name": request.call.name, "response": {key: common.output(result)}}
     if result.id:
         response["id"] = result.id
-    if images := result.images:
-        response["parts"] = [
-            {"inlineData": {"mimeType": image.mime_type, "data": common.encoded(image)}}
-            for image in images
-        ]
     return response
+
+
+def _image_parts(result: Result) -> list[Json]:
+    blobs = [{"mimeType": each.mime_type, "data": common.encoded(each)} for each in result.images]
+    return [{"text": common.caption(result)}, *({"inlineData": blob} for blob in blobs)]
 
 
 owns_event = owns
 
 
-class Stream:
-    """A whole response is read as a stream of one chunk."""
+class GeminiReader:
+    """Reads chunks, in which every call is whole. A whole response is a stream of one chunk."""
 
     def __init__(self) -> None:
         self.ended = False
@@ -95,20 +85,25 @@ class Stream:
                 transcript.drafts.append(self._last)
             elif field(part, "text"):
                 self._last = None
-        reason = spelled(field(candidate, "finishReason", "finish_reason"))
-        transcript.ending = max(transcript.ending, ending(reason))
+        reason = spelled(field(candidate, *_REASON))
+        transcript.end_with(ending(reason))
         self.ended |= bool(reason)
         feedback = field(event, "promptFeedback", "prompt_feedback")
         if blocked := spelled(field(feedback, "blockReason", "block_reason")):
             self.ended = True
-            transcript.ending = Ending(Kind.REFUSED, f"the prompt was blocked ({label(blocked)})")
+            transcript.ending = MessageEnd(
+                EndKind.REFUSED, f"the prompt was blocked ({label(blocked)})"
+            )
         return transcript.take(lambda _: True)
 
     def close(self) -> Transcript:
         # The arguments come as an object, which cannot show that it is whole.
-        if self._last and self.transcript.ending.kind is Kind.CUT:
+        if self._last and self.transcript.ending.kind is EndKind.CUT:
             self._last.fault = CUT_OFF
         return self.transcript
+
+
+reader = GeminiReader
 
 
 def _draft(part: Any) -> Draft:

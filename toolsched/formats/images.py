@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from toolsched.core.calls import Media, Result
-from toolsched.formats.limits import Limits
+from toolsched.formats.limits import ProviderLimits
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -42,7 +42,7 @@ def is_image(media: Media) -> bool:
 class Album:
     """The images of one reply. They get half a request, which must hold the history too."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: ProviderLimits) -> None:
         self._types = limits.image_types
         self._images_left = limits.images // 2
         self._bytes_left = limits.request_bytes // 2 * 3 // 4  # base64 adds a third

@@ -8,7 +8,8 @@ A format only writes down what was sent, as a `Transcript`. A call in it gets a 
 4. a piece that fits nowhere else may be its own. Losing one can leave valid JSON, and losing all
    leaves a call that would run on its defaults.
 
-Of the calls that remain, one that repeats an earlier one shares that one's result.
+Of the calls that remain, one that repeats an earlier one shares that one's result. A call that
+the provider has run itself is neither run nor answered.
 """
 
 from bisect import bisect
@@ -20,7 +21,7 @@ from typing import Any
 from toolsched.core.calls import Call, Reply, Request, Result, approvals_of
 from toolsched.formats.common import Format
 from toolsched.formats.drafts import CUT_OFF, MISFIT, WITHDRAWN, Draft, Transcript
-from toolsched.formats.endings import Ending, Kind
+from toolsched.formats.endings import EndKind, MessageEnd
 from toolsched.formats.images import Album
 from toolsched.tools.arguments import canonical
 from toolsched.tools.schemas import CONDITIONS, UNIONS
@@ -42,7 +43,8 @@ class Message:
     def reply(self, results: list[Result], stopped: bool) -> Reply:
         """The answer to the message, from one result for each of `requests`."""
         album = Album(self.format.LIMITS)
-        answers = [(self.requests[place], album.fit(results[place])) for place in self.places]
+        asked = [(self.requests[place], results[place]) for place in self.places]
+        answers = [(request, _fitted(request, result, album)) for request, result in asked]
         pending = approvals_of(results)
         return Reply(
             messages=self.format.answer(answers) if answers and not pending else [],
@@ -52,6 +54,11 @@ class Message:
             unanswered=self.unanswered,
             pending=pending,
         )
+
+
+def _fitted(request: Request, result: Result, album: Album) -> Result:
+    """The provider's code reads text alone, and a line about an image would break its parsing."""
+    return result.model_copy(update={"images": []}) if request.is_for_code else album.fit(result)
 
 
 class Requests:
@@ -73,10 +80,17 @@ class Requests:
                 fault = str(error)
         if not fault and draft.is_open and (draft.is_freeform or not arguments):
             fault = CUT_OFF
-        if isinstance(arguments, str):
-            return Request(call, fault, arguments, echo=draft.echo)
-        call.arguments = arguments
-        return Request(call, fault, echo=draft.echo)
+        if not isinstance(arguments, str):
+            call.arguments = arguments
+        return Request(
+            call,
+            fault,
+            freeform=arguments if isinstance(arguments, str) else None,
+            echo=draft.echo,
+            skip=draft.skip,
+            sequence=draft.sequence,
+            is_for_code=draft.is_for_code,
+        )
 
     def place(self, draft: Draft, request: Request) -> int:
         """The position of the request that answers this draft."""
@@ -95,16 +109,21 @@ class Requests:
 def identity(request: Request) -> Hashable:
     """Equal for requests that would do, and be answered, the same."""
     call, said = request.call, [request.freeform, request.echo, request.call.arguments]
-    return call.id, call.name, request.fault, canonical(said)
+    return call.id, call.name, request.fault, request.is_for_code, canonical(said)
 
 
 def check(provider: Format, transcript: Transcript, toolbox: Toolbox | None) -> Message:
-    requests, loose, ending = Requests(toolbox), _LoosePieces(transcript), transcript.ending
+    # A limit explains why the last call does not parse.
+    cut = transcript.drafts[-1:] if transcript.ending.kind is EndKind.CUT else []
+    for draft in (*transcript.drafts, *transcript.others):
+        if draft not in cut:
+            draft.drop_repeats()
+    requests, loose, ending = Requests(toolbox), _LoosePieces(transcript, cut), transcript.ending
     places = []
-    for draft in transcript.drafts:
+    for draft in filter(transcript.is_ours, transcript.drafts):
         request = requests.of(draft)
         is_empty = not (request.call.arguments or request.freeform)
-        if ending.kind > Kind.CUT:
+        if ending.kind > EndKind.CUT:
             draft.fault = f"{ending.detail}, so none of its calls ran"
         elif not request.fault and (
             loose.may_be_all_of(draft, requests.tool(request.call.name))
@@ -117,14 +136,14 @@ def check(provider: Format, transcript: Transcript, toolbox: Toolbox | None) -> 
     return Message(provider, requests.distinct, places, fault, transcript.unanswered)
 
 
-def _flaw(transcript: Transcript, requests: list[Request]) -> Ending:
+def _flaw(transcript: Transcript, requests: list[Request]) -> MessageEnd:
     """What is wrong with a message that the provider says has ended normally."""
     has_strays = any(not other.name and not other.is_blank for other in transcript.others)
     if has_strays or any(request.fault == MISFIT for request in requests):
-        return Ending(Kind.MALFORMED, "the pieces of its calls do not fit together")
-    if transcript.ending.kind is Kind.CALLS and not (requests or transcript.unanswered):
-        return Ending(Kind.MALFORMED, f"{transcript.ending.detail}, but holds no call")
-    return Ending()
+        return MessageEnd(EndKind.MALFORMED, "the pieces of its calls do not fit together")
+    if transcript.ending.kind is EndKind.CALLS and not (transcript.drafts or transcript.unanswered):
+        return MessageEnd(EndKind.MALFORMED, f"{transcript.ending.detail}, but holds no call")
+    return MessageEnd()
 
 
 class _LoosePieces:
@@ -134,11 +153,9 @@ class _LoosePieces:
     and white space at the rim of any. A stream that has none is taken at its word.
     """
 
-    def __init__(self, transcript: Transcript) -> None:
+    def __init__(self, transcript: Transcript, cut: list[Draft]) -> None:
         everyone = [d for d in (*transcript.drafts, *transcript.others) if d.fault != WITHDRAWN]
         spoken = [draft for draft in everyone if not draft.is_blank]
-        # A limit explains why the last call does not parse.
-        cut = transcript.drafts[-1:] if transcript.ending.kind is Kind.CUT else []
         self._odd = {
             draft
             for draft in spoken

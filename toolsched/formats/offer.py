@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from weakref import WeakSet
 
 from toolsched.formats.common import Format, Json
-from toolsched.formats.limits import Limits
+from toolsched.formats.limits import ProviderLimits
 from toolsched.formats.schemas import Unfit, fit
 from toolsched.tools.tool import AnyTool
 from toolsched.values.text import label, strict
@@ -15,7 +15,9 @@ logger = logging.getLogger("toolsched")
 _reported: WeakSet[AnyTool] = WeakSet()  # an agent asks for its definitions on every turn
 
 
-def offer(tools: Mapping[str, AnyTool], to: Format, limits: Limits | None = None) -> list[Json]:
+def offer(
+    tools: Mapping[str, AnyTool], to: Format, limits: ProviderLimits | None = None
+) -> list[Json]:
     """The definitions of tools that are given by their legal names."""
     limits = limits or to.LIMITS
     definitions = []

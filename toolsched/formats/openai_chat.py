@@ -6,7 +6,7 @@ from typing import Any
 from toolsched.formats import common, limits
 from toolsched.formats.common import Answers, Json, field, first, items
 from toolsched.formats.drafts import MISFIT, Draft, Transcript
-from toolsched.formats.endings import Ending, Kind, ending, spelled
+from toolsched.formats.endings import EndKind, MessageEnd, ending, spelled
 
 LIMITS = limits.OPENAI_CHAT
 
@@ -25,30 +25,38 @@ def owns(message: Any) -> bool:
 def transcribe(message: Any) -> Transcript:
     choice = first(message, "choices") or message
     said = field(choice, "message") or choice
-    transcript = Transcript(ending=_ending(choice, said))
-    for call in items(said, "tool_calls") or items(message):
+    calls = items(said, "tool_calls") or items(message)
+    is_streamed = any(field(call, "index") is not None for call in calls)  # as deltas have one
+    is_choice = said is not choice
+    end = common.final_ending(choice, "finish_reason", is_from_provider=is_streamed and is_choice)
+    transcript = Transcript(ending=max(_refusal(said), end))
+    for call in calls:
         draft = _draft(call)
         draft.wholes.append(_arguments(call))
+        draft.awaits_arguments = is_streamed and not is_choice  # nothing says that the stream ended
         transcript.drafts.append(draft)
     return _closed(transcript, field(said, "function_call"))
 
 
 def _draft(call: Any) -> Draft:
-    name = field(field(call, "custom", "function"), "name")
-    is_freeform = bool(field(call, "custom"))
-    return Draft(common.text(field(call, "id")), common.text(name), is_freeform=is_freeform)
+    return Draft(
+        id=common.text(field(call, "id")),
+        name=common.text(field(field(call, "custom", "function"), "name")),
+        is_freeform=bool(field(call, "custom")),
+        is_for_code=common.is_for_code(call),
+    )
 
 
 def _arguments(call: Any) -> Any:
     return common.arguments(field(call, "custom", "function"), call)
 
 
-def _ending(choice: Any, said: Any) -> Ending:
-    return ending("refusal" if field(said, "refusal") else field(choice, "finish_reason"))
+def _refusal(said: Any) -> MessageEnd:
+    return ending("refusal" if field(said, "refusal") else None)
 
 
 def _closed(transcript: Transcript, legacy_call: Any) -> Transcript:
-    if transcript.ending.kind is Kind.CUT:
+    if transcript.ending.kind is EndKind.CUT:
         for draft in transcript.drafts:  # all the heads may have come ahead of any arguments
             draft.is_open, draft.awaits_arguments = draft is transcript.drafts[-1], True
     if not transcript.drafts and field(legacy_call, "name"):  # `definitions` never asks for one
@@ -67,8 +75,8 @@ def owns_event(event: Any) -> bool:
     return field(field(event, "chunk") or event, "choices") is not None
 
 
-class Stream:
-    """Compatible servers drop, repeat and renew the labels of deltas, so no one label is trusted.
+class ChatReader:
+    """Reads chunks. Compatible servers drop, repeat and renew labels, so no one label is trusted.
 
     Only a name, or an index that is new, opens a call. No finish reason closes one.
     """
@@ -79,6 +87,7 @@ class Stream:
         self._by_index: dict[Any, Draft] = {}
         self._by_id: dict[str, Draft] = {}
         self._by_both: dict[tuple[Any, str], Draft] = {}
+        self._displaced: dict[Draft, Draft] = {}  # for a call, the one whose index it opened at
         self._overtaken: list[Draft] = []  # calls that may go on, though a later one has opened
         self._legacy: dict[str, list[str]] = {"name": [], "arguments": []}
 
@@ -92,7 +101,7 @@ class Stream:
             self._restate(items(field(choice, "message"), "tool_calls"))
         for key, pieces in self._legacy.items() if field(said, "function_call") else ():
             pieces.append(common.text(field(field(said, "function_call"), key)))
-        transcript.ending = max(transcript.ending, _ending(choice, said))
+        transcript.end_with(max(_refusal(said), ending(reason)))
         if reason:
             self.ended = reason != "error"  # how some compatible servers report a failure
         return transcript.take(self._is_complete) if len(transcript.drafts) > before else []
@@ -104,7 +113,7 @@ class Stream:
         transcript.drafts = [each for each in drafts if each.name or each.id]
         transcript.sort()
         # Some servers say "stop" after every chunk, so it does not show that nothing was to come.
-        if transcript.drafts and transcript.ending.kind is Kind.NORMAL:
+        if transcript.drafts and transcript.ending.kind is EndKind.NORMAL:
             transcript.drafts[-1].awaits_arguments = True
         legacy = {key: "".join(pieces) for key, pieces in self._legacy.items()}
         return _closed(transcript, legacy)
@@ -138,6 +147,8 @@ class Stream:
         if draft is new:
             self._overtaken += self.transcript.drafts[-1:]
             self.transcript.drafts.append(new)
+            if new.index in self._by_index:
+                self._displaced[new] = self._by_index[new.index]
         if draft:
             draft.id = draft.id or new.id
             draft.is_freeform |= new.is_freeform
@@ -175,7 +186,7 @@ class Stream:
         by_id, by_index = self._by_id.get(new.id), self._by_index.get(new.index)
         if by_id and by_index and by_id is not by_index:
             return None
-        if known := by_id or by_index:
+        if known := by_id or by_index or self._renumbered(new.index):
             return known
         drafts = self.transcript.drafts
         if not drafts or (new.index is not None and (new.id or drafts[-1].index is not None)):
@@ -183,3 +194,24 @@ class Stream:
         while self._overtaken and self._overtaken[-1].is_json():
             self._overtaken.pop()
         return None if self._overtaken else drafts[-1]
+
+    def _renumbered(self, index: Any) -> Draft | None:
+        """The call whose place a new index names, if it opened at another call's index."""
+        drafts = self.transcript.drafts
+        if not (self._displaced and isinstance(index, int) and isinstance(drafts[0].index, int)):
+            return None
+        place = index - drafts[0].index
+        if not (0 <= place < len(drafts) and (owner := self._displaced.get(drafts[place]))):
+            return None
+        draft = drafts[place]
+        # What it holds so far must be neither all of its own arguments nor some of the other's.
+        if draft.says_something(draft.text) or not (draft.is_blank or owner.is_json()):
+            return None
+        del self._displaced[draft]
+        if self._by_index[draft.index] is draft:
+            self._by_index[draft.index] = owner
+        draft.index = index
+        return draft
+
+
+reader = ChatReader

@@ -1,13 +1,16 @@
 """OpenAI Responses. Takes a response, its list of output items, or one such item."""
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from toolsched.core.calls import Result
 from toolsched.formats import common, limits
 from toolsched.formats.common import Answers, Json, field, items
 from toolsched.formats.drafts import CUT_OFF, MISFIT, WITHDRAWN, Draft, Transcript, qualified
-from toolsched.formats.endings import Ending, Kind, ending
+from toolsched.formats.endings import EndKind, MessageEnd, ending
+from toolsched.values.text import label
 
 _CALLS = ("function_call", "custom_tool_call")
 _FOR_THE_HOST = (
@@ -50,35 +53,58 @@ def _is_text_or_hosted(item: Any) -> bool:
 def transcribe(message: Any) -> Transcript:
     is_item = field(message, "type") is not None and field(message, "output") is None
     output = [message] if is_item else items(message, "output") or items(message)
-    transcript = Transcript(ending=Ending() if is_item else _ending(message))
+    transcript = Transcript(ending=MessageEnd() if is_item else _ending(message))
     for index, item in enumerate(output):
         if field(item, "type") in _CALLS:
             transcript.drafts.append(draft := Draft(index=index))
             _finish(draft, item)
+            if field(item, "status") == "in_progress" and output is message:  # from a snapshot
+                transcript.end_with(ending("in_progress"))
     return _closed(transcript, output)
 
 
-def _ending(response: Any) -> Ending:
+def _ending(response: Any) -> MessageEnd:
     reason = field(field(response, "incomplete_details"), "reason")
     return max(ending(field(response, "status")), ending(reason))
 
 
 def _closed(transcript: Transcript, output: Sequence[Any]) -> Transcript:
-    if transcript.drafts and transcript.ending.kind is Kind.CUT:
+    if transcript.drafts and transcript.ending.kind is EndKind.CUT:
         transcript.drafts[-1].is_open |= field(output[-1] if output else None, "type") in _CALLS
     parts = (part for item in output for part in items(item, "content"))
     if any(field(part, "type") == "refusal" for part in parts):
         transcript.ending = ending("refusal")
     answers = (item for item in output if common.text(field(item, "type")).endswith("_output"))
-    answered = {common.text(field(item, "call_id")) for item in answers} - {""}
     # A server that runs functions itself lists each with its output.
-    transcript.drafts = [draft for draft in transcript.drafts if draft.id not in answered]
+    transcript.answered = {_call_id(item) for item in answers} - {""}
     transcript.unanswered = [
         item
         for item in output
-        if _is_for_the_host(item) and common.text(field(item, "call_id")) not in answered
+        if _is_for_the_host(item) and _call_id(item) not in transcript.answered
     ]
+    if barrier := next(filter(_is_barrier, transcript.unanswered), None):
+        _skip_behind(barrier, output, transcript.drafts)
     return transcript
+
+
+def _call_id(item: Any) -> str:
+    return common.text(field(item, "call_id"))
+
+
+def _is_barrier(item: Any) -> bool:
+    """Whether later calls must follow an item. What the host runs may change anything."""
+    return _is_for_the_host(item) and field(item, "type") != "tool_search_call"
+
+
+def _skip_behind(barrier: Any, output: Sequence[Any], drafts: list[Draft]) -> None:
+    """Skip every call that the output does not list ahead of an item that has yet to be run."""
+    earlier = takewhile(lambda item: item is not barrier, output)
+    ahead = Counter(_call_id(item) for item in earlier if field(item, "type") in _CALLS)
+    kind = label(common.text(field(barrier, "type")))
+    for draft in drafts:
+        ahead[draft.id] -= 1
+        if ahead[draft.id] < 0:
+            draft.skip = f"it must follow the {kind}, which had not run yet. Send the call again"
 
 
 def _is_for_the_host(item: Any) -> bool:
@@ -98,9 +124,10 @@ def _head(draft: Draft, item: Any) -> None:
     name, namespace = common.text(field(item, "name")), field(item, "namespace")
     if name and draft.name not in ("", name):
         draft.fault = MISFIT
-    draft.id, draft.name = common.text(field(item, "call_id")) or draft.id, name or draft.name
+    draft.id, draft.name = _call_id(item) or draft.id, name or draft.name
     draft.is_freeform = field(item, "type") == "custom_tool_call"
     if caller := field(item, "caller"):
+        draft.is_for_code = common.is_for_code(item)
         members = {key: field(caller, key) for key in ("type", "caller_id")}
         draft.echo["caller"] = {key: value for key, value in members.items() if value}
     if namespace:  # the host may have put plain `definitions` in it
@@ -154,10 +181,11 @@ def owns_event(event: Any) -> bool:
     return common.text(field(event, "type")).startswith("response.")
 
 
-class Stream:
-    """A call is stated up to four times: in deltas, at their end, as an item and in the response.
+class ResponsesReader:
+    """Reads a response's events, which state each call up to four times.
 
-    Any whole statement will do, and all must agree.
+    It is in deltas, at their end, in an item and in the response. Any whole statement will do,
+    and all must agree.
     """
 
     def __init__(self) -> None:
@@ -168,6 +196,7 @@ class Stream:
         self._by_item: dict[tuple[Any, Any], Draft] = {}
         self._done: dict[tuple[Any, Any], Any] = {}
         self._output: Sequence[Any] = ()
+        self._has_barrier = False
 
     def feed(self, event: Any) -> list[Draft]:
         about, _, step = common.text(field(event, "type")).rpartition(".")
@@ -175,7 +204,7 @@ class Stream:
         if about == "response" and step in ("completed", "incomplete"):
             response = field(event, "response")
             self.ended, self._output = True, items(response, "output")
-            self.transcript.ending = max(self.transcript.ending, ending(step), _ending(response))
+            self.transcript.end_with(max(ending(step), _ending(response)))
         elif about in _ARGUMENTS:
             draft = self._by_item.get((index, field(event, "item_id"))) or self._at(index, "")
             if step == "delta":
@@ -187,6 +216,9 @@ class Stream:
                 self._done[index, field(item, "id")] = item
             if field(item, "type") in _CALLS:
                 self._note(index, item, is_done=step == "done")
+            self._has_barrier |= _is_barrier(item)
+        if self._has_barrier:  # only `close` can tell which calls stand behind one
+            return []
         return self.transcript.take(lambda draft: not (draft.is_open or draft.is_blank))
 
     def close(self) -> Transcript:
@@ -212,7 +244,14 @@ class Stream:
         transcript.drafts = [*listed, *unlisted]
         if not self._output:
             transcript.sort()
-        return _closed(transcript, self._output or list(self._done.values()))
+        return _closed(transcript, self._output or self._done_items())
+
+    def _done_items(self) -> list[Any]:
+        """The items that were streamed to their end, in the order of their indexes."""
+        places = list(self._done)
+        if all(isinstance(index, int) for index, _ in places):
+            places.sort(key=lambda place: place[0])
+        return [self._done[place] for place in places]
 
     def _listed(self) -> dict[Draft, None]:
         """The response's calls in order, each joined to what was streamed of it."""
@@ -222,14 +261,14 @@ class Stream:
         listed: dict[Draft, None] = {}
         for index, item in enumerate(self._output):
             if field(item, "type") in _CALLS:
-                found = streamed.get(common.text(field(item, "call_id"))) or streamed.get((index,))
+                found = streamed.get(_call_id(item)) or streamed.get((index,))
                 draft = found.pop() if found else Draft(index=index)
                 _finish(draft, item)
                 listed[draft] = None
         return listed
 
     def _note(self, index: Any, item: Any, *, is_done: bool) -> None:
-        draft = self._at(index, common.text(field(item, "call_id")))
+        draft = self._at(index, _call_id(item))
         self._by_item[index, field(item, "id")] = self._by_item[None, field(item, "id")] = draft
         if is_done:
             _finish(draft, item)
@@ -249,3 +288,6 @@ class Stream:
         draft = self._by_index[index] = Draft(index=index, is_open=True)
         self.transcript.drafts.append(draft)
         return draft
+
+
+reader = ResponsesReader

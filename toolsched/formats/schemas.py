@@ -8,7 +8,7 @@ import math
 from functools import cache, lru_cache
 from typing import Any
 
-from toolsched.formats.limits import Limits
+from toolsched.formats.limits import ProviderLimits
 from toolsched.tools.keys import key_aliases
 from toolsched.tools.schemas import (
     CONDITIONS,
@@ -32,7 +32,7 @@ class Unfit(ValueError):
     """No form of this schema suits the provider."""
 
 
-def fit(schema: Schema, limits: Limits) -> tuple[Schema, tuple[str, ...]]:
+def fit(schema: Schema, limits: ProviderLimits) -> tuple[Schema, tuple[str, ...]]:
     """A schema that the provider takes, and the faults of the original that were left out."""
     try:
         text, faults = _fit(json.dumps(schema, default=str), limits)
@@ -42,7 +42,7 @@ def fit(schema: Schema, limits: Limits) -> tuple[Schema, tuple[str, ...]]:
 
 
 @lru_cache(maxsize=2048)  # an agent asks for its definitions on every turn
-def _fit(text: str, limits: Limits) -> tuple[str, tuple[str, ...]]:
+def _fit(text: str, limits: ProviderLimits) -> tuple[str, tuple[str, ...]]:
     original = json.loads(text)
     draft = _Draft2020(original, {} if limits.any_key else key_aliases(original))
     root = _as_object(draft.root())

@@ -1,6 +1,6 @@
 """Reads a provider's stream, and hands over each call as soon as it is complete."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from typing import Any
 
 from toolsched import formats
@@ -9,7 +9,7 @@ from toolsched.core.errors import StreamError
 from toolsched.core.graph import MAX_CALLS
 from toolsched.formats.common import Format, StreamReader, field
 from toolsched.formats.drafts import Transcript
-from toolsched.formats.endings import Ending, Kind
+from toolsched.formats.endings import EndKind, MessageEnd
 from toolsched.formats.message import Message, Requests, check, identity
 from toolsched.threads import run_in_thread
 from toolsched.tools.toolbox import Toolbox
@@ -19,20 +19,23 @@ Events = AsyncIterable[Any] | Iterable[Any]
 
 
 class MessageStream:
-    """Iterate for the message's first requests, in order, of which reads may be begun early.
+    """A provider's stream, read as requests while the message is still arriving.
 
+    Iterate for the message's first requests, in order, of which reads may be begun early.
     Then call `finish`, also if reading was given up. `is_whole` is set once the events have run
     out after the message's proper end; without it, nothing more may start.
     """
 
     def __init__(self, events: Events, toolbox: Toolbox) -> None:
         self.is_whole = False
-        self._events = events
+        # boto3 returns its stream inside a dict.
+        self._events = events.get("stream", events) if isinstance(events, Mapping) else events
         self._toolbox = toolbox
         self._format: Format = formats.by_name("openai-chat")  # until an event tells
         self._reader: StreamReader | None = None
         self._early = Requests(toolbox)
-        self._why = "it held no event from OpenAI, Anthropic or Gemini"
+        self._is_held = False
+        self._why = f"it held no event from {formats.PROVIDERS}"
         self._cause: Exception | None = None
 
     async def __aiter__(self) -> AsyncIterator[Request]:
@@ -59,14 +62,16 @@ class MessageStream:
             del transcript.drafts[MAX_CALLS:]
             self.is_whole, self._why = False, f"it holds more than {MAX_CALLS:,} calls"
         if not self.is_whole:
-            broken = Ending(Kind.CUT, f"the stream broke: {self._why}")
-            transcript.ending = transcript.ending if transcript.ending.kind > Kind.CUT else broken
+            broken = MessageEnd(EndKind.CUT, f"the stream broke: {self._why}")
+            transcript.ending = (
+                transcript.ending if transcript.ending.kind > EndKind.CUT else broken
+            )
         message = check(self._format, transcript, self._toolbox)
         standing = set()
         for at, (early, final) in enumerate(
             zip(self._early.distinct, message.requests, strict=False)
         ):
-            if identity(early) == identity(final):
+            if identity(early) == identity(final) and not (final.skip or final.sequence):
                 standing.add(at)
             elif not final.fault:
                 break  # the reads behind it must see what it does
@@ -80,18 +85,24 @@ class MessageStream:
 
     def _feed(self, event: Any) -> list[Request]:
         if not self._reader and (found := formats.of_event(event)):
-            self._format, self._reader = found, found.Stream()
+            self._format, self._reader = found, found.reader()
             self._why = "it ended before its message did"
+        if not self._reader:
+            return []
         early, known = self._early, len(self._early.distinct)
-        for draft in self._reader.feed(event) if self._reader else ():
-            early.place(draft, early.of(draft))
+        for draft in filter(self._reader.transcript.is_ours, self._reader.feed(event)):
+            self._is_held |= draft.sequence is not None  # only the whole message links a sequence
+            if not self._is_held:
+                early.place(draft, early.of(draft))
         return early.distinct[known:MAX_CALLS]
 
 
 def _complaint(event: Any) -> Any:
     """What an error event says. The SDKs raise for some of these, and pass others on."""
     error = field(field(event, "response") or event, "error")
-    if error or field(event, "type") == "error":
+    if isinstance(event, Mapping) and not error:  # Bedrock names the event after its exception
+        error = next((event[key] for key in event if str(key).endswith("Exception")), None)
+    if error or field(event, "type", "event_type") == "error":
         return field(error or event, "message") or error or event
     return None
 
