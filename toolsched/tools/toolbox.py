@@ -17,7 +17,7 @@ from toolsched.tools.tool import AnyTool, Tool, checked_arguments, hints_functio
 from toolsched.values.references import resolve
 from toolsched.values.text import digest, label
 
-_LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # suits all four providers
+_LEGAL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # suits every provider
 _UNDECLARED = Hints()
 CLAIMED = Decision(False, "writes what it claims")
 
