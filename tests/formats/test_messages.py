@@ -234,7 +234,7 @@ def test_references_are_plain_data_unless_asked_for(scheduler, provider):
     assert values(scheduler.respond(message, references=True).results) == [7, 7]
 
 
-@pytest.mark.parametrize("thing", ["hello", None, {"calls": []}, [{"id": "a", "name": "echo"}]])
+@pytest.mark.parametrize("thing", ["hello", None, {"calls": []}, [{"id": "a", "text": "echo"}]])
 def test_what_is_no_message_is_refused(scheduler, thing):
     with pytest.raises(PlanError, match=r"is not an assistant message .* Bedrock or Ollama"):
         scheduler.respond(thing)

@@ -1,6 +1,6 @@
 """Amazon Bedrock's Converse API, in the dicts that boto3 gives and takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from toolsched.core.calls import Result
@@ -32,9 +32,12 @@ def _blocks(message: Any) -> Sequence[Any]:
 
 
 def owns(message: Any) -> bool:
-    untyped = (block for block in _blocks(message) if field(block, "type") is None)
-    is_content = any(field(block, "toolUse", "text", "reasoningContent") for block in untyped)
-    return is_content or common.has(message, "stopReason")
+    return any(map(_is_block, _blocks(message))) or common.has(message, "stopReason")
+
+
+def _is_block(block: Any) -> bool:
+    is_words = isinstance(block, Mapping) and list(block) in (["text"], ["reasoningContent"])
+    return is_words or field(block, "toolUse") is not None
 
 
 def transcribe(message: Any) -> Transcript:

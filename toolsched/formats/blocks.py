@@ -1,6 +1,7 @@
 """Reads a message that is a list of blocks, each of which starts, grows by pieces and stops.
 
-Anthropic, Bedrock and Gemini's Interactions API all stream so, under different names.
+Anthropic, Bedrock and Gemini's Interactions API all stream so, under different names. The chunks
+of Gemini's `generateContent` and of Ollama hold blocks that are already whole.
 """
 
 from typing import Any
@@ -36,6 +37,11 @@ class BlockReader:
         (self.transcript.others if draft.is_hosted else self.transcript.drafts).append(draft)
         self._last = self._by_index[index] = draft
         return draft
+
+    def add_whole(self, draft: Draft | None) -> None:
+        """Note a block that has no index and needs no pieces. The message goes on after a call."""
+        self.ended &= draft is None
+        self.add(len(self.transcript.drafts), draft)
 
     def start(self, index: Any, draft: Draft | None) -> None:
         """Note a block whose pieces are still to come."""
@@ -74,7 +80,7 @@ class BlockReader:
         # A block that is left out is not in the message, so the API would refuse an answer to it.
         transcript.drafts = [each for each in transcript.drafts if each not in self._left_out]
         transcript.sort()
-        # An SDK may mend cut-off JSON into a smaller valid object, so only the reason tells.
+        # Cut-off JSON may have been mended into a smaller valid object, so only the reason tells.
         if self._last and transcript.ending.kind is EndKind.CUT:
             self._last.fault = CUT_OFF
         return transcript

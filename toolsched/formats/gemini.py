@@ -4,8 +4,9 @@ from typing import Any
 
 from toolsched.core.calls import Request, Result
 from toolsched.formats import common, limits
+from toolsched.formats.blocks import BlockReader
 from toolsched.formats.common import Answers, Json, field, first, items
-from toolsched.formats.drafts import CUT_OFF, Draft, Transcript
+from toolsched.formats.drafts import Draft, Transcript
 from toolsched.formats.endings import EndKind, MessageEnd, ending, spelled
 from toolsched.values.text import label
 
@@ -68,23 +69,17 @@ def _image_parts(result: Result) -> list[Json]:
 owns_event = owns
 
 
-class GeminiReader:
+class GeminiReader(BlockReader):
     """Reads chunks, in which every call is whole. A whole response is a stream of one chunk."""
-
-    def __init__(self) -> None:
-        self.ended = False
-        self.transcript = Transcript()
-        self._last: Draft | None = None
 
     def feed(self, event: Any) -> list[Draft]:
         transcript, candidate = self.transcript, first(event, "candidates") or event
         for part in items(field(candidate, "content") or candidate, "parts") or items(event):
             # A part with no name and no arguments only continues an earlier call.
             if field(_call(part), "name", "args") is not None:
-                self.ended, self._last = False, _draft(part)
-                transcript.drafts.append(self._last)
+                self.add_whole(_draft(part))
             elif field(part, "text"):
-                self._last = None
+                self.add_whole(None)
         reason = spelled(field(candidate, *_REASON))
         transcript.end_with(ending(reason))
         self.ended |= bool(reason)
@@ -95,12 +90,6 @@ class GeminiReader:
                 EndKind.REFUSED, f"the prompt was blocked ({label(blocked)})"
             )
         return transcript.take(lambda _: True)
-
-    def close(self) -> Transcript:
-        # The arguments come as an object, which cannot show that it is whole.
-        if self._last and self.transcript.ending.kind is EndKind.CUT:
-            self._last.fault = CUT_OFF
-        return self.transcript
 
 
 reader = GeminiReader

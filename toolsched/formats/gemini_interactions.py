@@ -43,7 +43,7 @@ def transcribe(message: Any) -> Transcript:
     steps = InteractionsReader(field(message, "model"))
     for index, step in enumerate(_steps(message)):
         steps.add(index, steps.draft(step))
-    return steps.close_whole(ending(field(message, "status")))
+    return steps.close_whole(common.final_ending(message, "status"))
 
 
 def answer(answers: Answers) -> list[Json]:

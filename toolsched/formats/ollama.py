@@ -5,9 +5,10 @@ from typing import Any
 
 from toolsched.core.calls import Request, Result
 from toolsched.formats import common, limits, openai_chat
+from toolsched.formats.blocks import BlockReader
 from toolsched.formats.common import Answers, Json, field, items
-from toolsched.formats.drafts import CUT_OFF, Draft, Transcript
-from toolsched.formats.endings import UNFINISHED, EndKind, ending
+from toolsched.formats.drafts import Draft, Transcript
+from toolsched.formats.endings import UNFINISHED, ending
 from toolsched.tools.schemas import Schema, member, target
 from toolsched.values.text import to_json
 
@@ -84,31 +85,19 @@ def owns_event(event: Any) -> bool:
     return common.has(event, "done") and common.has(event, "message", "done_reason")
 
 
-class OllamaReader:
+class OllamaReader(BlockReader):
     """Reads chunks, in which every call is whole. A whole response is a stream of one chunk."""
-
-    def __init__(self) -> None:
-        self.ended = False
-        self.transcript = Transcript()
-        self._last: Draft | None = None
 
     def feed(self, event: Any) -> list[Draft]:
         if field(field(event, "message"), "content"):
-            self._last = None
+            self.add_whole(None)
         for call in _calls(event):
             function = field(call, "function")
             id_, name = common.text(field(call, "id")), common.text(field(function, "name"))
-            self.ended, self._last = False, Draft(id_, name, wholes=[common.arguments(function)])
-            self.transcript.drafts.append(self._last)
+            self.add_whole(Draft(id_, name, wholes=[common.arguments(function)]))
         self.transcript.end_with(ending(field(event, "done_reason")))
         self.ended |= bool(field(event, "done"))
         return self.transcript.take(lambda _: True)
-
-    def close(self) -> Transcript:
-        # The arguments come as an object, which cannot show that it is whole.
-        if self._last and self.transcript.ending.kind is EndKind.CUT:
-            self._last.fault = CUT_OFF
-        return self.transcript
 
 
 reader = OllamaReader

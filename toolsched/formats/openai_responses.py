@@ -58,8 +58,8 @@ def transcribe(message: Any) -> Transcript:
         if field(item, "type") in _CALLS:
             transcript.drafts.append(draft := Draft(index=index))
             _finish(draft, item)
-            if field(item, "status") == "in_progress" and output is message:  # from a snapshot
-                transcript.end_with(ending("in_progress"))
+            if field(item, "status") == "in_progress" and not field(message, "status"):
+                transcript.end_with(ending("in_progress"))  # the items of an SDK's snapshot
     return _closed(transcript, output)
 
 
