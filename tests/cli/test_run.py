@@ -121,12 +121,13 @@ def test_a_tools_module_that_cannot_be_imported_is_named(source):
     assert_refused(command("run", BATCH, tools="broken.py"), "cannot import tools from 'broken.py'")
 
 
-def test_a_server_that_refuses_or_never_answers_is_named():
+def test_a_server_that_refuses_or_never_answers_is_named_and_stops_no_call_without_a_lease():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         for port in (free_port(), silent.getsockname()[1]):
             url = f"http://127.0.0.1:{port}/api"
-            done = command("run", BATCH, env={"PREFECT_API_URL": url})
-            assert_refused(done, f"{url} is unreachable")
+            done = command("run", BATCH, env={"PREFECT_API_URL": url, "TOOLSCHED_LEASES": "false"})
+            assert done.stderr.count("will be sent later") == 1 and url in done.stderr
+            assert "skipped" not in done.stdout and " ok " in done.stdout
 
 
 def test_without_autostart_a_missing_server_is_an_error(project):

@@ -12,7 +12,7 @@ import pytest
 from tests.support.batches import PATIENCE, calls, statuses, values
 from tests.support.waiting import eventually
 from toolsched import RunCancelled, Scheduler, tool
-from toolsched.backends.prefect import outbox, server
+from toolsched.backends.prefect import server
 from toolsched.backends.prefect.request_queue import _SECONDS_WITHOUT_A_TURN, Priority, RequestQueue
 
 
@@ -168,44 +168,6 @@ def test_a_batch_holds_only_the_slots_that_it_uses(api, scope):
         return together.wait() or eventually(lambda: api.held(scope) == (1, 0), timeout=20)
 
     assert all(values(Scheduler([look]).execute(calls(*["look"] * 10))))
-
-
-def test_calls_wait_while_too_many_records_are_pending(wire, monkeypatch):
-    monkeypatch.setattr(outbox, "_FULL", 20)
-    ran, seen = [], []
-
-    def meddle(path, forward):
-        if path.endswith("/events") and not seen:
-            time.sleep(1)  # long enough for all of the calls, if nothing held them back
-            seen.append(len(ran))
-        return forward()
-
-    async def note():
-        ran.append(1)
-
-    wire.meddle = meddle
-    values(Scheduler([note]).execute(calls(*["note"] * 150)))
-    assert seen[0] < 50
-
-
-def test_states_are_not_sent_far_ahead_of_what_the_server_has_recorded(api, wire, monkeypatch):
-    for name, small in {"_FULL": 5, "_MARK_EVERY": 5, "_MOST_MARKS": 3}.items():
-        monkeypatch.setattr(outbox, name, small)
-    scheduler = Scheduler([write])
-    with scheduler.open() as run:
-        scheduler.execute(calls(*["write"] * 30))
-    assert any("/task_runs/" in path for path in wire.paths)
-    assert len(api.task_runs(run.id, 30)) == 30
-
-
-def test_records_outlast_an_outage(api, wire):
-    scheduler = Scheduler([write], leases=False)
-    with scheduler.open() as run:
-        wire.meddle = lambda path, forward: None
-        assert values(scheduler.execute(calls("write"))) == ["written"]
-    wire.meddle = lambda path, forward: forward()
-    assert len(api.task_runs(run.id, 1)) == 1
-    eventually(lambda: api.flow_run(run.id)["state_type"] == "COMPLETED")
 
 
 async def test_leases_go_first_then_starts_then_records_and_none_starves(monkeypatch):

@@ -1,13 +1,13 @@
 """Pins what `toolsched.backends.prefect.internals` takes from Prefect without a promise.
 
-If an upgrade of Prefect fails one of these, mend that module before widening the version bound.
+If an upgrade of Prefect fails one of these, mend that package before widening the version bound.
 """
 
 import inspect
 from uuid import uuid4
 
 import pytest
-from prefect import Task, flow
+from prefect import Task, flow, get_client, get_run_logger, runtime
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
 from prefect.events import Event
@@ -18,7 +18,8 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Completed, Failed, Suspended
 from prefect.task_engine import AsyncTaskRunEngine, run_task_async
 
-from toolsched.backends.prefect import internals
+from toolsched.backends.prefect import ad_hoc
+from toolsched.backends.prefect.internals import engine, events, flows
 
 _VARIES = {"name", "dynamic_key", "expected_start_time", "start_time", "end_time", "total_run_time"}
 
@@ -41,17 +42,23 @@ def their_events(api):
 
 
 async def our_events(task, late_tags=()):
-    events = []
-    await internals.run_task(
+    sent, context = [], FlowRunContext.get() or context_without_flow_run()
+    await engine.run_task(
         task,
         {},
         [],
+        flow=context,
         task_run_id=uuid4(),
         name="n",
         late_tags=[*late_tags],
-        emit=lambda _, event: events.append(Event.model_validate(event())),
+        emit=lambda _, event: sent.append(event()),
     )
-    return events
+    owner = context.flow_run.model_dump(mode="json") | {"flow_name": context.flow.name}
+    return [Event.model_validate(events.in_flow_run(each, owner)) for each in sent]
+
+
+def context_without_flow_run(fetch=lambda: None):
+    return flows.flow_context(ad_hoc.FLOW, {}, fetch, get_client(sync_client=True), None)
 
 
 def gist(event):
@@ -86,8 +93,29 @@ async def test_a_late_tag_is_shown_from_the_start_and_takes_no_slot(api, their_e
     async def body():
         return Completed()
 
-    events = await our_events(Task(body), late_tags=[scope])
-    assert [event.payload["task_run"]["tags"] for event in events] == [[scope]] * 2
+    sent = await our_events(Task(body), late_tags=[scope])
+    assert [event.payload["task_run"]["tags"] for event in sent] == [[scope]] * 2
+
+
+async def test_the_engine_never_asks_for_the_flow_runs_id_and_a_tool_gets_it(their_events):
+    made, asked, seen = {"id": str(uuid4()), "flow_id": str(uuid4()), "deployment_id": None}, [], []
+
+    async def body():
+        seen.extend([len(asked), runtime.flow_run.id, get_run_logger().extra["flow_run_id"]])
+        seen.append(str(FlowRunContext.get().serialize()["flow_run"]["id"]))
+        return Completed()
+
+    with context_without_flow_run(lambda: asked.append(1) or made):
+        await our_events(Task(body))
+    assert seen == [0, *[made["id"]] * 3]
+
+
+def test_the_server_still_lets_no_client_choose_a_flow_runs_id_or_times():
+    """Once it does, a run can have its flow run's id from the start, and its true times."""
+    from prefect.server.schemas.actions import FlowRunCreate, FlowRunUpdate, StateCreate
+
+    taken = {*FlowRunCreate.model_fields, *FlowRunUpdate.model_fields, *StateCreate.model_fields}
+    assert taken.isdisjoint({"id", "start_time", "end_time", "timestamp"})
 
 
 async def test_a_fault_in_a_task_is_logged(their_events, caplog):
@@ -99,10 +127,17 @@ async def test_a_fault_in_a_task_is_logged(their_events, caplog):
 
 
 @pytest.mark.parametrize(
-    "name", ["begin_run", "set_state", "_resolve_parameters", "_wait_for_dependencies"]
+    "name",
+    [
+        "setup_run_context",
+        "begin_run",
+        "set_state",
+        "_resolve_parameters",
+        "_wait_for_dependencies",
+    ],
 )
 def test_what_we_override_is_still_there(name):
-    ours, theirs = (getattr(engine, name) for engine in (internals._Engine, AsyncTaskRunEngine))
+    ours, theirs = (getattr(each, name) for each in (engine._Engine, AsyncTaskRunEngine))
     assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
     assert inspect.iscoroutinefunction(ours) == inspect.iscoroutinefunction(theirs)
 
@@ -111,7 +146,7 @@ def test_a_flow_that_ignores_its_suspension_goes_on(their_events):
     @flow
     def suspended():
         context = FlowRunContext.get()
-        internals.ignore_suspension(context)
+        flows.ignore_suspension(context)
         context.flow_run_suspension_request.mark_requested(Suspended())
 
     assert suspended(return_state=True).is_completed()
@@ -120,7 +155,7 @@ def test_a_flow_that_ignores_its_suspension_goes_on(their_events):
 def test_a_quiet_exit_is_raised_as_the_signal_that_a_workers_process_ends_on(their_events):
     @flow
     def failing():
-        return Failed(message="1 error", data=internals.quiet_exit("1 error"))
+        return Failed(message="1 error", data=flows.quiet_exit("1 error"))
 
     with pytest.raises(Abort):
         failing()

@@ -1,4 +1,7 @@
-"""Reads a Prefect server as the UI does. A `run_id` is a `Run.id` or a flow run's id."""
+"""Reads a Prefect server as the UI does. A `run_id` is a `Run.id` or a flow run's id.
+
+What is read of a run includes all that this process has recorded, but for `task_runs_now`.
+"""
 
 import os
 from contextlib import suppress
@@ -7,6 +10,7 @@ from pathlib import Path
 import httpx
 
 from tests.support.waiting import eventually
+from toolsched import backends
 from toolsched.localserver import credentials
 
 FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
@@ -34,7 +38,16 @@ class Api(httpx.Client):
         return answer.json() if answer.content else None
 
     def flow_run(self, run_id):
-        return self.ask("GET", f"/flow_runs/{str(run_id)[:36]}")
+        backends.wait_for_records()
+        return self.ask("GET", f"/flow_runs/{self.flow_run_id(run_id)}")
+
+    def flow_run_id(self, run_id):
+        """A run that began before its flow run is that flow run's idempotency key."""
+        own = str(run_id)[:36]
+        either = {"operator": "or_", "id": {"any_": [own]}, "idempotency_key": {"any_": [own]}}
+        return eventually(lambda: self.ask("POST", "/flow_runs/filter", {"flow_runs": either}))[0][
+            "id"
+        ]
 
     def task_runs_now(self, run_id):
         return {run["name"]: run for run in self._of_flow_run("task_runs", run_id)}
@@ -48,13 +61,16 @@ class Api(httpx.Client):
             states = [run["state"]["type"] for run in runs.values() if run["state"]]
             return sum(state in FINAL for state in states) >= count and runs
 
+        backends.wait_for_records()
         return eventually(ended)
 
     def artifacts(self, run_id):
+        backends.wait_for_records()
         return self._of_flow_run("artifacts", run_id)
 
     def logs(self, run_id):
-        body = {"logs": {"flow_run_id": {"any_": [str(run_id)[:36]]}}}
+        backends.wait_for_records()
+        body = {"logs": {"flow_run_id": {"any_": [self.flow_run_id(run_id)]}}}
         return self.ask("POST", "/logs/filter", body)
 
     def limit(self, scope, kind):
@@ -65,7 +81,7 @@ class Api(httpx.Client):
         return tuple(self.limit(scope, kind)["active_slots"] for kind in ("parallel", "exclusive"))
 
     def _of_flow_run(self, kind, run_id):
-        body = {"flow_runs": {"id": {"any_": [str(run_id)[:36]]}}}
+        body = {"flow_runs": {"id": {"any_": [self.flow_run_id(run_id)]}}}
         return self.ask("POST", f"/{kind}/filter", body)
 
 

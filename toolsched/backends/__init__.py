@@ -2,6 +2,8 @@
 
 import importlib
 import logging
+import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from toolsched.backends.inprocess import InProcess
@@ -12,6 +14,7 @@ from toolsched.spill.store import Store
 from toolsched.threads import block_on, single_flight, wait_done
 
 if TYPE_CHECKING:
+    from toolsched.backends.prefect.server import Server
     from toolsched.settings import Settings
 
 _PREFECT = "toolsched.backends.prefect.recorder"
@@ -22,13 +25,32 @@ async def connect(settings: "Settings") -> Backend:
     """Make the back end ready. That may take long, and leaves nothing behind if it is cancelled."""
     if settings.backend == "inprocess":
         return InProcess()
+    server = await _find_server(settings)
+    from toolsched.backends.prefect.recorder import OnPrefect
+
+    return OnPrefect(server, settings)
+
+
+async def prepare(settings: "Settings") -> None:
+    """Pay now for what the first run would have to. That run reports whatever is wrong."""
+    if settings.backend != "inprocess":
+        with suppress(ServerError):
+            await (await _find_server(settings)).prepare()
+
+
+async def _find_server(settings: "Settings") -> "Server":
     if _PREFECT not in _loaded:  # it takes over a second, which no event loop should wait out
         await wait_done(loading := single_flight(_PREFECT, importlib.import_module, _PREFECT))
         _loaded.add(loading.result().__name__)
-    from toolsched.backends.prefect.recorder import OnPrefect
     from toolsched.backends.prefect.server import find
 
-    return OnPrefect(await find(settings), settings)
+    return await find(settings)
+
+
+def wait_for_records() -> None:
+    """Block until the servers have what this process has recorded, for a bounded time."""
+    if server := sys.modules.get("toolsched.backends.prefect.server"):
+        server.wait_for_records()
 
 
 def desk(settings: "Settings", store: Store) -> Desk:

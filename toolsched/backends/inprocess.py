@@ -25,7 +25,9 @@ class InProcess:
 
     forms = None
 
-    async def record(self, labels: RunLabels, inherited: Recorder | None) -> Recorder:
+    async def record(
+        self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool = True
+    ) -> Recorder:
         return _Unrecorded()
 
     def lease(self, scope: str | None) -> Leases:

@@ -89,7 +89,7 @@ def _bind(launch: control.Launch) -> socket.socket:
 
 def _app(launch: control.Launch, port: int, token: str) -> ASGIApp:
     os.environ.update(prefect_environment(launch, port, token))  # Prefect reads it on import
-    from toolsched.backends.prefect.internals import recount_slots, server_app
+    from toolsched.backends.prefect.internals.server_process import recount_slots, server_app
 
     app, own_store = server_app(), Store(launch.spill)
     services = app.router.lifespan_context

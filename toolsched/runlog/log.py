@@ -1,5 +1,6 @@
 """Writes a run's log: JSON Lines, one event a line. docs/formats.md describes the events."""
 
+import json
 import os
 import platform
 import threading
@@ -15,6 +16,8 @@ from toolsched.values.text import describe, jsonable, plain_json
 
 VERSION = 1
 
+_LINK_BYTES = 300  # blanks at the end of the first line, where a flow run's id and page will fit
+
 
 def now() -> datetime:
     return datetime.now(UTC)
@@ -23,6 +26,25 @@ def now() -> datetime:
 def log_name(run_id: str) -> str:
     """Where a run's log is, under the toolsched home and in a remote store alike."""
     return f"runs/{run_id}.jsonl"
+
+
+def link_flow_run(path: Path, flow_run_id: str, url: str) -> None:
+    """Name the flow run in the first line of a log that began before it existed.
+
+    The line keeps its length, so the run may go on appending, and the file keeps its date, by which
+    runs are ordered. A log that is gone or damaged is left.
+    """
+    with suppress(OSError, ValueError, TypeError, KeyError), path.open("r+b") as log:
+        dates, line = os.fstat(log.fileno()), log.readline()
+        if (first := json.loads(line))["flow_run_id"]:
+            return
+        for link in ({"flow_run_id": flow_run_id, "url": url}, {"flow_run_id": flow_run_id}):
+            if len(linked := plain_json(first | link).encode()) < len(line):
+                log.seek(0)
+                log.write(linked.ljust(len(line) - 1))
+                log.flush()
+                os.utime(path, ns=(dates.st_atime_ns, dates.st_mtime_ns))
+                return
 
 
 class LogWriter:
@@ -51,6 +73,8 @@ class LogWriter:
     def write(self, event: str, time: datetime, **fields: Any) -> None:
         """`fields` hold only JSON's own values."""
         line = plain_json({"v": VERSION, "event": event, "time": time.isoformat(), **fields})
+        if event == "run" and not fields.get("flow_run_id"):
+            line += " " * _LINK_BYTES
         with self._lock:
             try:
                 if self._file:

@@ -1,5 +1,5 @@
 """Everything that touches Prefect: its server, flow runs, tasks, limits and artifacts."""
 
-from toolsched.backends.prefect.host_logging import import_prefect
+from toolsched.backends.prefect.internals.host_logging import import_prefect
 
 import_prefect()

@@ -7,11 +7,12 @@ line, a fence or a code span, where nothing formats it or fetches anything for i
 import logging
 import re
 from collections import Counter
+from collections.abc import Callable
 from uuid import UUID
 
 from toolsched.backends.prefect import lines
 from toolsched.backends.prefect.markdown import code, fence
-from toolsched.backends.prefect.server import Server
+from toolsched.backends.prefect.outbox import RunRecords
 from toolsched.backends.prefect.summary import Summary
 from toolsched.core.calls import Status
 from toolsched.runlog.durable import Part
@@ -28,12 +29,11 @@ _HEAD_LINES, _TAIL_LINES = 12, 6
 
 
 class Report:
-    """The lane's `Publisher`. It shows at most `cap` bytes of any value."""
+    """A run's `Publisher`. It shows at most `cap` bytes of any value."""
 
-    def __init__(self, server: Server, flow_run_id: str, cap: int) -> None:
-        self.summary = Summary(cap, server.task_url)
-        self._outbox = server.outbox
-        self._flow_run_id = flow_run_id
+    def __init__(self, records: RunRecords, task_url: Callable[[object], str], cap: int) -> None:
+        self.summary = Summary(cap, task_url)
+        self._records = records
         self._cap = cap
 
     def log(
@@ -41,7 +41,7 @@ class Report:
     ) -> None:
         line = {"name": "toolsched", "level": level, "message": printable(message)}
         line["timestamp"] = now().isoformat()
-        self._outbox.log(line | self._owners(task_run_id), key)
+        self._records.log(line | _of_task(task_run_id), key)
 
     def warn(self, message: str) -> None:
         logger.warning("%s", printable(message))
@@ -63,7 +63,7 @@ class Report:
     def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None:
         self.summary.add(entry, status, text, saved)
         # A skip is as a rule one of many with one cause, which its task run's state gives.
-        is_one_of_many = status == "skipped" and not entry.is_shown and self._outbox.is_busy
+        is_one_of_many = status == "skipped" and not entry.is_shown and self._records.is_flooded
         if (self._cap or entry.is_failure or entry.is_shown) and not is_one_of_many:
             line = lines.of_end(entry, status, entry.preview, text, self._cap)
             self.log(lines.level(entry, status), line, entry.task_run_id, key=entry.task_run_id)
@@ -74,10 +74,11 @@ class Report:
 
     def _attach(self, key: str, markdown: str, about: str, task_run_id: UUID | None) -> None:
         artifact = {"key": key, "type": "markdown", "description": about, "data": markdown}
-        self._outbox.post("/artifacts/", artifact | self._owners(task_run_id))
+        self._records.attach(artifact | _of_task(task_run_id))
 
-    def _owners(self, task_run_id: UUID | None) -> dict[str, object]:
-        return {"flow_run_id": self._flow_run_id, "task_run_id": task_run_id and str(task_run_id)}
+
+def _of_task(task_run_id: UUID | None) -> dict[str, str]:
+    return {"task_run_id": str(task_run_id)} if task_run_id else {}
 
 
 def _spill(part: Part, saved: Saved, text: str) -> str:

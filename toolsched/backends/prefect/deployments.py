@@ -15,7 +15,7 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
 from prefect.utilities.templating import apply_values
 
-from toolsched.backends.prefect import internals
+from toolsched.backends.prefect.internals.flows import quiet_exit, worker_has_cancelled
 from toolsched.backends.prefect.server import Server
 from toolsched.core.errors import RunCancelled, ToolschedError
 from toolsched.values.text import label
@@ -46,14 +46,14 @@ def deployable(fn: Callable[P, FlowEnding]) -> Flow[P, Any]:
         except ToolschedError as error:
             message, name = str(error), "Failed"
         except TerminationSignal as error:
-            if internals.worker_has_cancelled():  # then Prefect exits in the ordinary way
+            if worker_has_cancelled():  # then Prefect exits in the ordinary way
                 raise
             # Prefect would die of the signal, with slots held and task states unsent.
             raise SystemExit(128 + error.signal) from None
         message = label(message, 2000)
         if name not in ("Failed", "Cancelled"):
             return Completed(name=name, message=message)
-        data = internals.quiet_exit(message) if is_deployed(FlowRunContext.get()) else None
+        data = quiet_exit(message) if is_deployed(FlowRunContext.get()) else None
         return (Failed if name == "Failed" else Cancelled)(message=message, data=data)
 
     _ours.add(run)

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import Any
 from uuid import uuid4
 
-from toolsched.backends.prefect.channel import Channel
+from toolsched.backends.prefect.channel import Channel, Unreachable
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.core.errors import ServerError
 from toolsched.runlog.log import now
@@ -35,10 +35,12 @@ def heartbeat(flow_run_id: str, deployment_id: str) -> dict[str, Any]:
 
 
 async def ensure_automation(channel: Channel, deployment_id: str) -> None:
-    """One for each deployment."""
+    """Give a deployment its automation. A server that refuses it costs only a warning."""
     owner = _deployment(deployment_id)["prefect.resource.id"]
     try:
         await automate(channel, owner, _automation(deployment_id))
+    except Unreachable:
+        raise
     except ServerError as error:
         logger.warning("A run whose process dies will stay Running in the Prefect UI: %s", error)
 

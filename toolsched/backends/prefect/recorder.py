@@ -1,7 +1,7 @@
 """Records a run as a flow run: one of our own, or the one that we were called in.
 
-Prefect's flow engine is not used: it wants a function where an open run is a block, and it loses a
-flow's value when the server goes away.
+Prefect's flow engine is not used: it wants a function where an open run is a block, it makes its
+flow run before any work starts, and it loses a flow's value when the server goes away.
 """
 
 import logging
@@ -10,22 +10,26 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from enum import Enum, auto
+from uuid import UUID, uuid4
 
-from prefect.context import FlowRunContext
+from prefect.context import FlowRunContext, TagsContext
 
-from toolsched.backends.prefect import internals, lines
+from toolsched.backends.prefect import ad_hoc, lines
 from toolsched.backends.prefect.artifacts import Report
 from toolsched.backends.prefect.deployments import is_deployed
 from toolsched.backends.prefect.forms import PausedRuns
+from toolsched.backends.prefect.internals import engine, flows
 from toolsched.backends.prefect.liveness import WITH_FAILURES, ensure_automation
+from toolsched.backends.prefect.outbox import RunRecords
 from toolsched.backends.prefect.rates import ServerRate, rate_limit_name
 from toolsched.backends.prefect.server import Server
-from toolsched.backends.prefect.steering import Steering, new_flow_run
+from toolsched.backends.prefect.steering import Steering
 from toolsched.backends.prefect.tasks import Tasks
 from toolsched.core.calls import Outcome, Status
 from toolsched.localserver import control
 from toolsched.runlog.entry import Cause
 from toolsched.runlog.labels import RunLabels
+from toolsched.runlog.log import log_name
 from toolsched.runtime.pause import Pause
 from toolsched.runtime.protocols import Ending, Leases, NoLeases, Recorder, Task
 from toolsched.settings import Settings
@@ -50,21 +54,30 @@ class OnPrefect:
         self._settings = settings
         self.forms = PausedRuns(server)
 
-    async def record(self, labels: RunLabels, inherited: Recorder | None) -> Recorder:
+    async def record(
+        self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool = True
+    ) -> Recorder:
+        server = self._server
         context = inherited.context if isinstance(inherited, FlowRecorder) else FlowRunContext.get()
         if not (context and context.flow_run):
-            context = await new_flow_run(self._server, labels)
-            recorder = FlowRecorder(self._server, self._settings, context, labels, _Role.OWNER)
-            await recorder.tasks.prepare()
-            return recorder
-        role = _Role.DEPLOYED if not inherited and is_deployed(context) else _Role.GUEST
+            role, records = _Role.OWNER, _new_run(server, labels)
+            if wants_url:
+                await server.outbox.wait_for_flow_run(records)
+            context = _context(server, records)
+        elif isinstance(context, flows.OwnFlowContext):
+            host: RunRecords = context.owner
+            role, records = _Role.GUEST, host.guest(server.outbox)
+            if host.outbox is not server.outbox:  # as in a forked child
+                context = _context(server, records)
+        else:
+            role = _Role.DEPLOYED if not inherited and is_deployed(context) else _Role.GUEST
+            records = _of_flow(server, context)
         if role is _Role.DEPLOYED:
-            internals.ignore_suspension(context)
-            deployment_id = str(context.flow_run.deployment_id)
-            await wait_done(
-                self._server.start(ensure_automation(self._server.channel, deployment_id))
-            )
-        return FlowRecorder(self._server, self._settings, context, labels, role)
+            assert records.flow_run
+            flows.ignore_suspension(context)
+            ensuring = ensure_automation(server.channel, records.flow_run["deployment_id"])
+            await wait_done(server.start(ensuring))
+        return FlowRecorder(server, self._settings, context, records, labels, role)
 
     def lease(self, scope: str | None) -> Leases:
         if scope is None or not self._settings.leases:
@@ -78,6 +91,33 @@ class OnPrefect:
         return ServerRate(self._server, rate_limit_name(tool), per_second) if is_shared else None
 
 
+def _new_run(server: Server, labels: RunLabels) -> RunRecords:
+    fields = {
+        "name": labels.name or "no calls yet",
+        "tags": sorted({*TagsContext.get().current_tags, *labels.tags}),
+        "parameters": labels.metadata,
+    }
+    server.outbox.begin(records := RunRecords(server.outbox, str(uuid4()), fields))
+    return records
+
+
+def _of_flow(server: Server, context: FlowRunContext) -> RunRecords:
+    """For a flow run that Prefect's engine has made."""
+    assert context.flow_run
+    run = context.flow_run.model_dump(
+        mode="json", include={"id", "name", "flow_id", "deployment_id"}
+    )
+    made = run | {"flow_name": context.flow.name if context.flow else None}
+    return RunRecords(server.outbox, run["id"], made=made)
+
+
+def _context(server: Server, records: RunRecords) -> FlowRunContext:
+    fields = records.fields | {"id": UUID(records.key), "idempotency_key": records.key}
+    return flows.flow_context(
+        ad_hoc.FLOW, fields, records.fetch_flow_run, server.sync_client, records
+    )
+
+
 class FlowRecorder:
     """A `Recorder`. Whatever it sends goes through the server's outbox."""
 
@@ -86,34 +126,44 @@ class FlowRecorder:
         server: Server,
         settings: Settings,
         context: FlowRunContext,
+        records: RunRecords,
         labels: RunLabels,
         role: _Role,
     ) -> None:
-        run = context.flow_run
-        assert run
         self.context = context
-        self.flow_run_id = str(run.id)
-        # One flow run may be joined by many runs, each with a log of its own.
-        self.run_id = self.flow_run_id + ("" if role is _Role.OWNER else f"-{secrets.token_hex(3)}")
-        self.url = server.run_url(self.flow_run_id)
         self._server = server
         self._settings = settings
+        self._records = records
         self._role = role
-        self.tasks = Tasks(server, context)
-        report = self._report = Report(server, self.flow_run_id, settings.ui_preview_bytes)
+        # One flow run may be joined by many runs, each with a log of its own.
+        suffix, made = "" if role is _Role.OWNER else f"-{secrets.token_hex(3)}", self.flow_run_id
+        self.run_id = (made or records.key) + suffix
+        if not made:
+            records.run_logs.append(str(settings.home / log_name(self.run_id)))
+        self.tasks = Tasks(server, context, records.state)
+        report = self._report = Report(records, server.task_url, settings.ui_preview_bytes)
         self.warn, self.spilled = report.warn, report.spilled
         self.started, self.settled = report.started, report.settled
 
         self._steering = None
         if role is _Role.OWNER:
-            self._steering = Steering(server, run, None if labels.name else "", self.warn)
+            self._steering = Steering(server, records, None if labels.name else "", self.warn)
         elif role is _Role.DEPLOYED:  # its name may be an operator's, or be that of a first attempt
-            prefix = None if ": " in run.name else f"{run.name}: "
-            self._steering = Steering(server, run, prefix, self.warn)
+            assert context.flow_run
+            prefix = None if ": " in (name := context.flow_run.name) else f"{name}: "
+            self._steering = Steering(server, records, prefix, self.warn)
         elif labels.tags or labels.metadata:
             report.log(logging.INFO, f"A toolsched run begins: {to_json(vars(labels))}")
         self.cancelled: Future[None] = self._steering.cancelled if self._steering else new_future()
         self.pause = self._steering.pause if self._steering else Pause()
+
+    @property
+    def flow_run_id(self) -> str | None:
+        return str(run["id"]) if (run := self._records.flow_run) else None
+
+    @property
+    def url(self) -> str | None:
+        return self._server.run_url(id_) if (id_ := self.flow_run_id) else None
 
     def expect(self, tool: str | None) -> None:
         if self._steering:
@@ -131,13 +181,13 @@ class FlowRecorder:
         return control.viewer_url(self._settings.home, self._server.api_url, store)
 
     async def has_room(self) -> None:
-        await self._server.outbox.has_room()
+        pass
 
     async def run(self, task: Task, body: Callable[[], Awaitable[Outcome]]) -> None:
         await self.tasks.run(task, body)
 
     def count_another_attempt(self) -> None:
-        internals.count_another_attempt()
+        engine.count_another_attempt()
 
     async def show(self, task: Task, outcome: Outcome, is_worthwhile: Callable[[], bool]) -> None:
         await self.tasks.show(task, outcome, is_worthwhile)
@@ -147,12 +197,15 @@ class FlowRecorder:
         has_failures = ending == "Completed" and self._report.summary.has_failures
         name = WITH_FAILURES if has_failures else ending
         state = {"type": ending.upper(), "name": name, "message": message}
+        # A worker ends a deployed run, but would know nothing of a cancelled one's calls.
+        has_worker = self._role is _Role.DEPLOYED
+        is_cancel = ending == "Cancelled" and (
+            self.cancelled.done() or flows.worker_has_cancelled()
+        )
+        if has_worker and is_cancel:  # it may yet replace the message
+            self._report.log(logging.WARNING, f"Cancelled after {message}")
         if self._steering:
-            # A worker ends a deployed run, but would know nothing of a cancelled one's calls.
-            is_cancel = ending == "Cancelled" and (
-                self.cancelled.done() or internals.worker_has_cancelled()
-            )
-            if is_cancel and self._role is _Role.DEPLOYED:  # it may yet replace the message
-                self._report.log(logging.WARNING, f"Cancelled after {message}")
-            self._steering.close(state if self._role is _Role.OWNER or is_cancel else None)
+            self._steering.close()
+        is_ours_to_end = self._role is _Role.OWNER or (has_worker and is_cancel)
+        self._records.end(state if is_ours_to_end else None)
         return self._server.outbox.flush()

@@ -3,6 +3,8 @@
 import asyncio
 import atexit
 import contextvars
+import hashlib
+import multiprocessing.util
 import re
 import threading
 import time
@@ -10,6 +12,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
 from functools import cached_property, partial
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -26,12 +29,14 @@ from prefect.settings import (
     get_current_settings,
 )
 
-from toolsched.backends.prefect import internals
-from toolsched.backends.prefect.allowance import Allowance
-from toolsched.backends.prefect.channel import TIMEOUT, Channel
+from toolsched.backends.prefect import ad_hoc, spool
+from toolsched.backends.prefect.channel import TIMEOUT, Channel, Unreachable
+from toolsched.backends.prefect.delivery import Delivery
+from toolsched.backends.prefect.internals import clients
 from toolsched.backends.prefect.keeper import LeaseKeeper
 from toolsched.backends.prefect.limits import Limits
 from toolsched.backends.prefect.outbox import Outbox
+from toolsched.backends.prefect.quota import Quota
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.watch import Watch
 from toolsched.core.errors import ServerError
@@ -47,18 +52,27 @@ from toolsched.threads import (
 
 T = TypeVar("T")
 
+# How long `close` and the end of the process wait for records: in all, for the server to take the
+# next one, and for a server that was away to show that it is back.
+_RECORDS_SECONDS, _STALLED_SECONDS, _AWAY_SECONDS = 60, 10, 1
 _EXIT_SECONDS = 10
+# How long runs wait for a server's first answer, with leases and without.
+_GREETING_SECONDS = {True: 20, False: 1}
+_ADVICE = "Check PREFECT_API_URL, or unset it to use a local server"
 _REGISTER_SECONDS = 600  # an operator may delete what was registered
 _OLDEST = "3.9.8"
 _WITHOUT_V1 = (3, 10)  # until then, the current UI is under /v2
 
 _Fields = dict[str, Any]
+_Prepare = Callable[[str], Awaitable[_Fields]]
 
 
 class Server:
     """Shared by every scheduler, thread and event loop of the process."""
 
-    def __init__(self, api_url: str, *, is_local: bool, token: str | None = None) -> None:
+    def __init__(
+        self, api_url: str, home: Path, *, is_local: bool, token: str | None = None
+    ) -> None:
         self.api_url = api_url
         self.address = _public(api_url)
         self._is_local = is_local
@@ -84,15 +98,21 @@ class Server:
         settings = self._task_settings.copy_with_update({PREFECT_CLIENT_MAX_RETRIES: 0})
         self._context = contextvars.Context()
         self._context.run(SettingsContext(profile=self._profile, settings=settings).__enter__)
-        client = self._context.run(internals.new_client, PrefectClient, api_url, timeout=TIMEOUT)
+        client = self._context.run(clients.new_client, PrefectClient, api_url, timeout=TIMEOUT)
         self.channel = Channel(client, self.address)
-        self.outbox = Outbox(self.channel, self.start)
+        delivery = Delivery(self.channel, self._create_own_flow_run, self.run_url)
+        # The local server keeps its database when its port changes.
+        which = "local" if token else hashlib.sha256(self.address.encode()).hexdigest()[:16]
+        unsent = spool.Spool(home / "outbox" / spool.VERSION / which)
+        self.outbox = Outbox(delivery, unsent, self.check, self.start)
         self.watch = Watch(self.channel, self.start)
-        self.waits_shown = Allowance()
+        self.waits_shown = Quota(per_second=5, at_once=25)  # waits are most when it is busiest
         self.limits = Limits(self.channel, self.outbox)
         self._lock = threading.Lock()
         self._keepers: WeakValueDictionary[str, LeaseKeeper] = WeakValueDictionary()
         self._flows: dict[str, tuple[float, asyncio.Task[_Fields]]] = {}
+        self._task_clients: dict[asyncio.AbstractEventLoop, PrefectClient] = {}
+        self._greeting: tuple[float, Future[None]] | None = None
         self._checking = asyncio.Lock()
         self.is_supported = False
 
@@ -112,7 +132,16 @@ class Server:
     def sync_client(self) -> SyncPrefectClient:
         """For tools that use Prefect themselves."""
         with self.as_current():
-            return internals.new_client(SyncPrefectClient, self.api_url)
+            return clients.new_client(SyncPrefectClient, self.api_url)
+
+    async def task_client(self) -> PrefectClient:
+        """The one that all tasks on this event loop share."""
+        if not (client := self._task_clients.get(loop := asyncio.get_running_loop())):
+            with self.as_current():
+                client = await clients.open_task_client(self.api_url)
+            live = {each: kept for each, kept in self._task_clients.items() if not each.is_closed()}
+            self._task_clients = live | {loop: client}
+        return client
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Run work that uses the channel, on the channel's loop."""
@@ -143,14 +172,57 @@ class Server:
     def task_url(self, task_run_id: object) -> str:
         return f"{self.ui_url}/runs/task-run/{task_run_id}"
 
-    async def check_version(self) -> None:
-        """On the channel's loop. Prefect Cloud, or a server that keeps it to itself, names none."""
+    async def greet(self, patience: float) -> None:
+        """Raise `ServerError` for a server that is wrong, but not for one that is away.
+
+        Only the runs within `patience` seconds of the first wait to learn which it is.
+        """
+        if self.is_supported:
+            return
+        since, checking = self._greeting = self._greeting or (
+            time.monotonic(),
+            self.start(self.check()),
+        )
+        if await wait_done(checking, max(0, since + patience - time.monotonic())):
+            try:
+                checking.result()
+            except Unreachable as error:
+                self.outbox.failed(error)
+            except ServerError:
+                self._greeting = None
+                raise
+
+    async def prepare(self) -> None:
+        """Do now what the first run would have to."""
+        _ = self.sync_client
+        await self.task_client()
+        if self.is_supported:
+            prepare = partial(ad_hoc.ensure_deployment, self.channel)
+            await wait_done(self.start(self._register(ad_hoc.FLOW.name, prepare)), _STALLED_SECONDS)
+
+    async def check(self) -> None:
+        """On the channel's loop. Raise `ServerError` unless a server that will do is there."""
+        try:
+            await self.channel.check()
+        except Unreachable as error:
+            # An address that has never answered and names no API is a mistake, and no outage.
+            is_away = self.is_supported or "/api" in httpx.URL(self.address).path
+            raise (Unreachable if is_away else ServerError)(f"{error}. {_ADVICE}") from None
+        await self._check_version()
+
+    async def _check_version(self) -> None:
+        """Prefect Cloud, or a server that keeps it to itself, names none."""
         async with self._checking:
             if self.is_supported:
                 return
             answer = await self.channel.request(
                 "GET", "/admin/version", priority=Priority.START, expect=range(400, 500)
             )
+            if answer.status_code == HTTPStatus.UNAUTHORIZED:
+                raise ServerError(
+                    f"the Prefect server at {self.address} said 401 Unauthorized. "
+                    "Check PREFECT_API_KEY or PREFECT_API_AUTH_STRING"
+                )
             version = _numbers(answer.text) if answer.is_success else ()
             if version and version < _numbers(_OLDEST):
                 raise ServerError(
@@ -161,41 +233,69 @@ class Server:
             if version and version < _WITHOUT_V1:
                 self.ui_url = self.ui_url.removesuffix("/v2") + "/v2"
             self.is_supported = True
+        self.outbox.resume()
 
     async def create_flow_run(
-        self, flow: str, fields: _Fields, prepare: Callable[[str], Awaitable[_Fields]] | None = None
+        self,
+        flow: str,
+        fields: _Fields,
+        prepare: _Prepare | None = None,
+        priority: Priority = Priority.START,
     ) -> _Fields:
         """On the channel's loop. `fields` needs an `idempotency_key`, as this may ask twice.
 
         Whenever the flow is registered, `prepare` gets its id and gives more fields for its runs.
         """
-        ask = partial(self.channel.request, "POST", priority=Priority.START)
-
-        async def register() -> _Fields:
-            flow_id = (await ask("/flows/", {"name": flow})).json()["id"]
-            return {"flow_id": flow_id} | (await prepare(flow_id) if prepare else {})
-
-        # The first try is on the flow as it was known, which an operator may since have deleted.
-        for statuses in ([HTTPStatus.CONFLICT], []):
-            known = self._flows.get(flow)
-            if not known or time.monotonic() - known[0] > _REGISTER_SECONDS:
-                known = self._flows[flow] = time.monotonic(), asyncio.create_task(register())
-            answer = None
-            try:
-                answer = await ask("/flow_runs/", fields | await known[1], expect=statuses)
-            finally:
-                if not (answer and answer.is_success) and self._flows.get(flow) is known:
-                    del self._flows[flow]
-            if answer.is_success:
-                break
-        assert answer
+        ask = partial(self.channel.request, "POST", "/flow_runs/", priority=priority)
+        answer = await ask(
+            fields | await self._register(flow, prepare), expect=[HTTPStatus.CONFLICT]
+        )
+        if not answer.is_success:  # an operator has deleted the flow since it was registered
+            self._flows.pop(flow, None)
+            answer = await ask(fields | await self._register(flow, prepare))
         return dict(answer.json())
 
-    def wind_up(self) -> list[Future[None]]:
-        """The process is ending: give back every slot, and send every record."""
+    async def _create_own_flow_run(self, fields: _Fields, priority: Priority) -> _Fields:
+        flow, prepare = ad_hoc.FLOW.name, partial(ad_hoc.ensure_deployment, self.channel)
+        return await self.create_flow_run(flow, fields, prepare, priority) | {"flow_name": flow}
+
+    async def _register(self, flow: str, prepare: _Prepare | None) -> _Fields:
+        """The fields that every run of the flow has. Those who ask together share the requests."""
+
+        async def register() -> _Fields:
+            try:
+                made = await self.channel.request(
+                    "POST", "/flows/", {"name": flow}, priority=Priority.START
+                )
+                flow_id = made.json()["id"]
+                return {"flow_id": flow_id} | (await prepare(flow_id) if prepare else {})
+            except BaseException:
+                self._flows.pop(flow, None)
+                raise
+
+        known = self._flows.get(flow)
+        if not known or time.monotonic() - known[0] > _REGISTER_SECONDS:
+            known = self._flows[flow] = time.monotonic(), asyncio.create_task(register())
+        return await known[1]
+
+    def wait_for_records(self) -> None:
+        """Block while the server is taking this home's records, for a bounded time."""
+        flushed, deadline = self.outbox.flush(), time.monotonic() + _RECORDS_SECONDS
+        while (left := deadline - time.monotonic()) > 0:
+            before = self.outbox.progress
+            patience = _AWAY_SECONDS if self.outbox.is_away else _STALLED_SECONDS
+            if wait([flushed], min(left, patience)).done:
+                return
+            if self.outbox.progress == before:
+                break
+        self.outbox.failed(Unreachable(f"the Prefect server at {self.address} is behind"))
+
+    def wind_up(self) -> None:
+        """The process is ending. Slots go last, as a tool's thread may write until the end."""
+        self.wait_for_records()
         with self._lock:
-            keepers = list(self._keepers.values())
-        return [*(keeper.abandon() for keeper in keepers), self.outbox.flush()]
+            keepers = [] if self.channel.fault else list(self._keepers.values())
+        wait([self.outbox.stop(), *(keeper.abandon() for keeper in keepers)], _EXIT_SECONDS)
 
 
 def _numbers(version: str) -> tuple[int, ...]:
@@ -211,10 +311,15 @@ _servers: dict[tuple[str, str | None], Server] = {}  # by address and the local 
 clear_after_fork(_servers)  # on a shared connection, one would get the other's answers
 
 
+def wait_for_records() -> None:
+    for server in list(_servers.values()):
+        server.wait_for_records()
+
+
 @atexit.register
 def _wind_up() -> None:
-    servers = [each for each in _servers.values() if not each.channel.fault]
-    wait([future for server in servers for future in server.wind_up()], _EXIT_SECONDS)
+    while _servers:
+        _servers.popitem()[1].wind_up()
 
 
 def configured_url() -> str | None:
@@ -225,7 +330,10 @@ def configured_url() -> str | None:
 
 
 async def find(settings: Settings) -> Server:
-    """The server that Prefect is configured for, or else the local one, started if need be."""
+    """The server that Prefect is configured for, or else the local one, started if need be.
+
+    It may be away.
+    """
     url = configured_url()
     is_ours = not url or control.is_at(settings.home, url)
     local = control.running(settings.home) if is_ours else None
@@ -233,24 +341,23 @@ async def find(settings: Settings) -> Server:
         await wait_done(starting := single_flight(settings.home, control.ensure, settings))
         local = starting.result()
     api_url, token = (local.api_url, credentials.read(settings.home)) if local else (str(url), None)
-    try:
-        server = _servers.get((api_url, token)) or Server(api_url, is_local=not url, token=token)
+    if not (server := _servers.get((api_url, token))):
+        try:
+            server = Server(api_url, settings.home, is_local=not url, token=token)
+        except httpx.InvalidURL as error:
+            raise ServerError(f"{error}. {_ADVICE}") from None
         server = _servers.setdefault((api_url, token), server)
-        if not url and settings.autostart:
-            key = "revive", settings.home
-            server.channel.revive = partial(single_flight, key, control.revive, settings)
-        if server.channel.fault:
-            await wait_done(checking := server.start(server.channel.check()))
-            checking.result()
-    except (ServerError, httpx.InvalidURL) as error:
-        advice = "Check PREFECT_API_URL, or unset it to use a local server"
-        raise ServerError(f"{error}. {advice}") from None
-    if not server.is_supported:
-        await wait_done(checking := server.start(server.check_version()))
-        checking.result()
+        if multiprocessing.parent_process():  # such a child ends without running `atexit`
+            multiprocessing.util.Finalize(None, _wind_up, exitpriority=0)
+    if not url and settings.autostart:
+        key = "revive", settings.home
+        server.channel.revive = partial(single_flight, key, control.revive, settings)
+    await server.greet(_GREETING_SECONDS[settings.leases])
     return server
 
 
 def connect(settings: Settings) -> Server:
-    """`find`, from sync code."""
-    return block_on(find(settings))
+    """`find`, from sync code that has no use for a server that is away."""
+    server = block_on(find(settings))
+    server.start(server.check()).result()
+    return server

@@ -8,17 +8,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import prefect
 from prefect.cache_policies import NO_CACHE
-from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 from prefect.futures import PrefectConcurrentFuture
 from prefect.states import Cancelled, Completed, Failed
 
-from toolsched.backends.prefect import internals
+from toolsched.backends.prefect.internals import clients, engine
 from toolsched.backends.prefect.limits import tag
 from toolsched.backends.prefect.lines import call_name
 from toolsched.backends.prefect.server import Server
@@ -35,28 +34,24 @@ _COMPLETED: State[Any] = Completed()
 _Body = Callable[[], Awaitable[Outcome]]
 
 
-class _OfLoop:
-    """What the tasks of one run share on one event loop."""
+class _Locks(NamedTuple):
+    """The tasks of one run on one event loop set themselves up one at a time."""
 
-    def __init__(self, client: PrefectClient) -> None:
-        self.client = client
-        self.starts, self.skips = asyncio.Lock(), asyncio.Lock()
+    starts: asyncio.Lock
+    skips: asyncio.Lock
 
 
 class Tasks:
-    """The tasks of one run."""
+    """The tasks of one run. `emit` takes their states."""
 
-    def __init__(self, server: Server, context: FlowRunContext) -> None:
+    def __init__(self, server: Server, context: FlowRunContext, emit: engine.Emit) -> None:
         self._server = server
         self._context = context
-        self._loops: dict[asyncio.AbstractEventLoop, _OfLoop] = {}
-
-    async def prepare(self) -> None:
-        """Do now what the first task on this loop would have to."""
-        await self._of_this_loop()
+        self._emit = emit
+        self._locks: dict[asyncio.AbstractEventLoop, _Locks] = {}
 
     async def run(self, task: Task, body: _Body) -> None:
-        async with (await self._of_this_loop()).starts:
+        async with self._of_this_loop().starts:
             await asyncio.sleep(0)  # one a turn, or the first tool would wait for every set-up
         await self._as_task(task, body, task.tags, ())
 
@@ -64,8 +59,8 @@ class Tasks:
         id_, name = task.entry.task_run_id, call_name(task.entry)
         tags = [*task.tags, tag(task.scope, exclusive=task.exclusive)]
         prefect_task = _task(task.entry.tool if task.is_known else None, task.tags)
-        event = internals.waiting_event(prefect_task, self._context, id_, name, tags, why)
-        self._server.outbox.state(id_, event)
+        event = engine.waiting_event(prefect_task, self._context, id_, name, tags, why)
+        self._emit(id_, event)
 
     async def show(self, task: Task, outcome: Outcome, is_worthwhile: Callable[[], bool]) -> None:
         """One at a time, so that a flood of skips cannot crowd out the calls that run."""
@@ -75,9 +70,8 @@ class Tasks:
 
         if _future(task.entry).wrapped_future.done():  # its task began, and found it skipped
             return
-        async with (await self._of_this_loop()).skips:
+        async with self._of_this_loop().skips:
             if task.entry.is_shown or is_worthwhile():
-                await self._server.outbox.has_room()
                 await self._as_task(task, body, (), task.tags)  # it needs no slot of its tags
                 await asyncio.sleep(0)
 
@@ -85,25 +79,25 @@ class Tasks:
         self, task: Task, body: _Body, tags: tuple[str, ...], shown_tags: Iterable[str]
     ) -> None:
         entry = task.entry
-        client = (await self._of_this_loop()).client
-        with self._server.as_current(), internals.using(client), self._context.model_copy():
-            state = await internals.run_task(
+        client = await self._server.task_client()
+        with self._server.as_current(), clients.using(client):
+            state = await engine.run_task(
                 _task(entry.tool if task.is_known else None, tags),
                 {"body": body, "is_resumed": entry.is_resumed},
                 [_future(each) for each in task.upstream[-_MOST_EDGES:]],
+                flow=self._context,
                 task_run_id=entry.task_run_id,
                 name=call_name(entry),
                 late_tags=[tag(task.scope, exclusive=task.exclusive), *shown_tags],
-                emit=self._server.outbox.state,
+                emit=self._emit,
             )
         _future(entry).wrapped_future.set_result(state)
 
-    async def _of_this_loop(self) -> _OfLoop:
-        if not (found := self._loops.get(loop := asyncio.get_running_loop())):
-            with self._server.as_current():
-                found = _OfLoop(await internals.open_task_client(self._server.api_url))
-            live = {each: kept for each, kept in self._loops.items() if not each.is_closed()}
-            self._loops = live | {loop: found}
+    def _of_this_loop(self) -> _Locks:
+        if not (found := self._locks.get(loop := asyncio.get_running_loop())):
+            found = _Locks(asyncio.Lock(), asyncio.Lock())
+            live = {each: kept for each, kept in self._locks.items() if not each.is_closed()}
+            self._locks = live | {loop: found}
         return found
 
 
@@ -127,7 +121,7 @@ async def _call(body: _Body, is_resumed: bool) -> State[Any]:
     outcome = await body()
     match outcome.status:
         case "ok":
-            return Completed(name="Resumed") if is_resumed else internals.new_state(_COMPLETED)
+            return Completed(name="Resumed") if is_resumed else engine.new_state(_COMPLETED)
         case "skipped":
             return Completed(name="Skipped", message=label(outcome.kind, 300))
         case "pending":

@@ -1,22 +1,26 @@
 """Imports Prefect without letting it take over the host's logging.
 
 On import it would close every handler of the process, and replace the root logger's and uvicorn's.
-This is the one part of `internals` that has to run before Prefect is imported.
 """
 
 import importlib
 import logging.config
 import sys
+from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 
 def import_prefect() -> None:
-    if "prefect.main" not in sys.modules:
-        configuration = importlib.import_module("prefect.logging.configuration")
-        with patch.object(configuration, "logging") as theirs:
-            theirs.getLogger, theirs.config.dictConfig = logging.getLogger, _configure_its_own
-            importlib.import_module("prefect.main")
+    if "prefect.main" in sys.modules:
+        return
+    # Only Prefect's own view of the logging module changes, so other threads are not affected.
+    theirs = vars(importlib.import_module("prefect.logging.configuration"))
+    config = SimpleNamespace(dictConfig=_configure_its_own)
+    theirs["logging"] = SimpleNamespace(**vars(logging) | {"config": config})
+    try:
+        importlib.import_module("prefect.main")
+    finally:
+        theirs["logging"] = logging
 
 
 def _configure_its_own(config: dict[str, Any]) -> None:
