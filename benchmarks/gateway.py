@@ -73,7 +73,7 @@ async def _vanishing(era, clients, backend):
             for done in range(clients // 5, clients + 1, clients // 5):
                 await come_and_vanish(gateway.url, era, clients // 5)
                 found[done] = process.num_fds(), process.memory_info().rss / 1e6, len(gateway.said)
-            preview = await idle.call("read", size=2_000_000)
+            preview = await idle.call("fetch", size=2_000_000)
             assert "read_spill" in preview and len(preview) < 100_000, preview[:1000]
     return found
 

@@ -47,7 +47,7 @@ async def test_a_suspended_session_goes_on_as_it_was_and_a_deleted_one_does_not(
 
     assert levels(await idle.call("up__chatter")) == levels(first) == ["error"]
     assert await idle.call("up__whoami", until="elicitation/create")
-    assert "404 Not Found" in await gone.call("read")
+    assert "404 Not Found" in await gone.call("fetch")
 
 
 def test_a_message_that_repeats_is_left_out_and_hides_no_other(caplog):

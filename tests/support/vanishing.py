@@ -14,7 +14,7 @@ from toolsched import Progress, tool
 
 
 @tool(read_only=True)
-async def read(size: int = 1) -> str:
+async def fetch(size: int = 1) -> str:
     return "x" * size
 
 
@@ -98,7 +98,7 @@ async def come_and_vanish(url, era, count):
     async def visit(numbers):
         for number in numbers:
             client = await Visitor(url, era).greet()
-            assert '"text":"x"' in (answer := await client.call("read")), answer
+            assert '"text":"x"' in (answer := await client.call("fetch")), answer
             await last_acts[number % len(last_acts)](client)
 
     numbers = iter(range(count))
