@@ -10,15 +10,17 @@ from random import Random
 import pytest
 
 from toolsched.core.errors import ServerError
-from toolsched.core.lease_policy import LeasePolicy
+from toolsched.core.lease_policy import CHANGE, LeasePolicy
 from toolsched.core.leases import (
     DEFAULT_SIZES,
     LEASE_SECONDS,
     GiveBack,
     Grant,
+    ListHolders,
     Look,
+    Poll,
+    Reclaim,
     Renew,
-    Rest,
     Take,
     Usage,
 )
@@ -31,7 +33,8 @@ class World:
         self.random, self.failures = Random(seed), failures
         self.now, self._events, self._order = 0.0, [], count()
         self.sizes, self._leases, self.requests = DEFAULT_SIZES | sizes, {}, []
-        self.running = set()
+        self.running, self.versions, self.has_backlog = set(), Counter(), False
+        self.stale, self.hangs = Counter(), ()  # slots that no lease backs; requests never answered
 
     def after(self, seconds, action, *args):
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action, args))
@@ -42,29 +45,52 @@ class World:
             action(*args)
         self.now = until
 
-    def held(self, kind):
-        leases = self._leases.values()
-        return sum(slots for of, slots, until in leases if of == kind and until > self.now)
+    def leases(self, kind):
+        return [each for each in self._leases.values() if each.kind == kind and each.end > self.now]
 
-    def answer(self, request):
+    def held(self, kind):
+        return self.stale[kind] + sum(each.slots for each in self.leases(kind))
+
+    def usage(self, kind):
+        return Usage(self.sizes[kind], self.held(kind), version=self.versions[kind])
+
+    def answer(self, request, process):
         self.requests.append(request)
         if self.random.random() < self.failures:
             return ServerError("it is away")
         match request:
-            case Take(kind, slots) if self.held(kind) + slots <= self.sizes[kind]:
+            case Take(kind, slots):
                 assert slots > 0
-                self._leases[id_ := str(next(self._order))] = kind, slots, self.now + LEASE_SECONDS
-                return Grant(id_, self.sizes[kind])
+                self.versions[kind] += 1  # a refusal is a write too
+                if self.held(kind) + slots <= self.sizes[kind]:
+                    lease = Granted(kind, slots, self.now + LEASE_SECONDS, process)
+                    self._leases[id_ := str(next(self._order))] = lease
+                    return Grant(id_, self.sizes[kind])
             case Look(kind):
-                return Usage(self.sizes[kind], self.held(kind))
-            case Renew(id_):
-                kind, slots, until = self._leases[id_]
-                if until > self.now:
-                    self._leases[id_] = kind, slots, self.now + LEASE_SECONDS
-                return until > self.now
+                return self.usage(kind)
+            case Poll(kinds):
+                return {kind: self.usage(kind) for kind in kinds}
+            case ListHolders(kind):
+                return [each.process for each in self.leases(kind)]
+            case Reclaim(holders):
+                self.requests.pop()  # it costs none while they live
+                dead = [each for each in holders if each.frozen_until == math.inf]
+                self._leases = {i: e for i, e in self._leases.items() if e.process not in dead}
+                return bool(dead)
+            case Renew(id_) if (lease := self._leases.get(id_)) and lease.end > self.now:
+                lease.end = self.now + LEASE_SECONDS
+                return True
             case GiveBack(id_):
-                del self._leases[id_]
+                self.versions[self._leases.pop(id_).kind] += 1
         return None
+
+
+@dataclass
+class Granted:
+    kind: str
+    slots: int
+    end: float
+    process: "Process"
 
 
 @dataclass(eq=False)
@@ -84,10 +110,9 @@ class Process:
 
     def __init__(self, world):
         self.world, self.calls = world, []
-        self.policy = LeasePolicy(lambda: world.now, world.random)
-        self.policy.open_runs = 1
+        self.policy = LeasePolicy(lambda: world.now, world.random, lambda: world.has_backlog)
         self.frozen_until = 0
-        self._steps = self._rest = None
+        self._jobs, self._alarms = {}, set()
         self._ready, self._inside = [], set()
 
     def ask(self, *calls):
@@ -115,32 +140,38 @@ class Process:
         self.after(0, self.stir)
 
     def stir(self):
-        if not (self._steps or self.policy.is_done):
-            self._steps = self.policy.steps()
-            self._step(None)
-        elif self._rest:
-            self._wake(self._rest)
-
-    def _wake(self, rest):
-        if self._rest is rest:
-            self._rest = None
-            self._step(None)
-
-    def _step(self, answer):
-        resume = self._steps.throw if isinstance(answer, Exception) else self._steps.send
-        try:
-            step = resume(answer)
-        except StopIteration:
-            step = self._steps = None
-        if isinstance(step, Rest):
-            assert step.until > self.world.now, "it would spin"
-            self._rest = step
-            if step.until < math.inf:
-                self.after(step.until - self.world.now + 1e-6, self._wake, step)
-        elif step:
-            there, back = (self.world.random.uniform(0.001, 0.012) for _ in range(2))
-            self.world.after(there, lambda: self.after(back, self._step, self.world.answer(step)))
+        for job, step in self.policy.due_steps(self._jobs):
+            self._jobs[job] = step
+            self._advance(job, step, None)
+        if self.policy.is_done and CHANGE not in self._jobs:
+            self._jobs.clear()
+        elif (alarm := self.policy.alarm) < math.inf and alarm not in self._alarms:
+            assert alarm > self.world.now, "it would spin"
+            self._alarms.add(alarm)
+            self.after(alarm - self.world.now + 1e-6, self._ring, alarm)
         self._obey()
+
+    def _ring(self, alarm):
+        if alarm == self.policy.alarm:
+            self.stir()
+        self._alarms.discard(alarm)
+
+    def _advance(self, job, step, answer):
+        if self._jobs.get(job) is not step:
+            return
+        try:
+            request = (step.throw if isinstance(answer, Exception) else step.send)(answer)
+        except StopIteration:
+            self.after(0, lambda: (self._jobs.pop(job, None), self.stir()))
+            return
+        there, back = (self.world.random.uniform(0.001, 0.012) for _ in range(2))
+
+        def arrive():
+            self.after(back, self._advance, job, step, self.world.answer(request, self))
+
+        if not isinstance(request, self.world.hangs):
+            self.world.after(there + getattr(request, "within", 0), arrive)
+        self.after(0, self._obey)
 
     def _obey(self):
         answers, self.policy.answers = self.policy.answers, []
@@ -256,12 +287,12 @@ def test_one_lease_serves_a_conversation_and_outlives_it_by_under_a_second():
     assert_nothing_is_held(world, [process])
 
 
-def test_the_last_run_to_end_gives_the_lease_back_at_once():
+def test_a_process_that_expects_no_more_calls_gives_the_lease_back_at_once():
     world = World()
     process = Process(world)
     process.ask((True, 0.05))
     world.run(until=0.11)
-    process.policy.open_runs = 0
+    process.policy.stop_lingering()
     process.stir()
     world.run(until=0.14)
     assert_nothing_is_held(world, [process])
@@ -276,3 +307,123 @@ def test_one_long_read_of_ten_keeps_one_slot(limit, before):
         world.run(until=moment)
         assert (world.held("parallel"), world.held("exclusive")) == (1, 0)
     assert Counter(map(type, world.requests))[Take] <= 5
+
+
+def test_an_idle_lease_outlasts_a_backlog_but_not_for_ever():
+    world = World()
+    world.has_backlog, process = True, Process(world)
+    process.ask((True, 0.05))
+    world.run(until=4)
+    assert world.held("exclusive") == 1
+    world.run(until=6)
+    assert_nothing_is_held(world, [process])
+
+
+@pytest.mark.parametrize("hanging", [Poll, Take])
+def test_a_request_that_hangs_delays_no_renewal(hanging):
+    world = World()
+    process = Process(world)
+    process.ask((True, 0.05), (False, 200))  # a smaller lease is then asked for
+    world.after(0.2, setattr, world, "hangs", hanging)
+    world.run()
+    assert not process.calls[1].has_lapsed
+
+
+@pytest.mark.parametrize("killed_at", [0.5, 3, 100])
+@pytest.mark.parametrize("was_writing", [True, False])
+def test_the_slots_of_a_process_that_died_come_back_within_a_second(killed_at, was_writing):
+    world = World()
+    killed, waiter = Process(world), Process(world)
+    killed.ask((was_writing, 200))
+    waiter.after(0.3, waiter.ask, (True, 1))
+    world.after(killed_at, setattr, killed, "frozen_until", math.inf)
+    world.run(until=killed_at + 1)
+    assert killed_at < waiter.calls[0].started < math.inf
+
+
+@pytest.mark.parametrize("kind", ["exclusive", "parallel"])
+def test_active_slots_that_no_lease_backs_are_named_as_the_cause(kind):
+    world = World()
+    waiter = Process(world)
+    world.stale[kind] = 1
+    waiter.ask((True, 1))
+    world.run(until=1)
+    assert f"the {kind} limit counts active slots that no lease" in waiter.policy.cause
+    world.stale.clear()
+    world.run(until=1.2)
+    assert waiter.calls[0].started < math.inf
+
+
+@pytest.mark.parametrize(
+    ("sizes", "holder", "writes"),
+    [
+        ({}, [(True, 300)], True),
+        ({}, [(True, 300)], False),
+        ({}, [(False, 300)], True),
+        ({"parallel": 1}, [(False, 300)], False),
+        ({"parallel": 0}, [], False),
+        ({"exclusive": 0}, [], True),
+    ],
+)
+def test_a_wait_writes_nothing_that_could_fail_an_operators_save(sizes, holder, writes):
+    world = World(**sizes)
+    Process(world).ask(*holder)
+    waiter = Process(world)
+    waiter.after(0.2, waiter.ask, (writes, 1))
+    world.run(until=0.9)
+    before = world.versions.copy()
+    world.run(until=200)
+    assert (world.versions, waiter.calls[0].started) == (before, math.inf)
+
+
+def test_a_long_wait_asks_little_and_ends_soon_after_its_cause():
+    world = World(exclusive=0)
+    waiter = Process(world)
+    waiter.ask((True, 1))
+    world.run(until=60)
+    world.requests.clear()
+    world.run(until=120)
+    assert len(world.requests) <= 42
+    world.sizes["exclusive"] = 1
+    world.run(until=121.7)
+    assert waiter.calls[0].started < math.inf
+
+
+def test_a_waiter_that_has_slowed_down_still_gets_the_next_turn():
+    for seed in range(10):
+        world = World(seed)
+        busy, waiter = Process(world), Process(world)
+        busy.ask(*[(True, 30 + seed / 7)] * 3)
+        waiter.after(1, waiter.ask, (True, 1))
+        world.run()
+        assert waiter.calls[0].started < busy.calls[1].started
+
+
+def test_a_read_is_not_left_waiting_for_what_a_write_that_gave_up_lacked():
+    world = World(exclusive=0)
+    process = Process(world)
+    write, read = Call(process, True, 1), Call(process, False, 1)
+    process._inside.add(read)
+    for call in (write, read):
+        process.policy.enter(call, exclusive=call.exclusive)
+    process.stir()
+    world.run(until=30)
+    process.policy.leave(write)
+    process.stir()
+    world.run(until=30.5)
+    assert read.started < math.inf
+
+
+@pytest.mark.parametrize("writes", [True, False])
+def test_a_waiter_keeps_trying_while_it_sees_nothing_in_its_way(writes):
+    world = World()
+    answer, process = world.answer, Process(world)
+
+    def lose_grants(request, process):
+        is_lost = world.now < 10 and isinstance(request, Take) and request.kind != "waiting"
+        return None if is_lost else answer(request, process)
+
+    world.answer = lose_grants
+    process.ask((writes, 1))
+    world.run(until=11)
+    assert process.calls[0].started < math.inf

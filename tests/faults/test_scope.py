@@ -2,7 +2,11 @@
 
 import asyncio
 import json
+import os
+import subprocess
+import sys
 import threading
+from uuid import UUID
 
 import pytest
 
@@ -13,7 +17,10 @@ from tests.support.prefect_api import Limits
 from tests.support.programs import toolsched
 from tests.support.waiting import eventually
 from toolsched import Scheduler, tool
+from toolsched.backends.prefect.server import connect
 from toolsched.core import leases
+from toolsched.processes import signed_id
+from toolsched.settings import load_settings
 
 
 @pytest.fixture
@@ -127,7 +134,56 @@ def test_a_call_that_waits_too_long_is_skipped_with_the_cause(limits, scope, kin
     (result,) = Scheduler([write, look], wait_timeout=0.3).execute(calls(name))
     assert result.skipped
     assert f"in scope '{scope}', where the {kind} limit is 0" in result.output
-    assert limits.held("waiting") == 0
+    eventually(lambda: limits.held("waiting") == 0, timeout=15)
+
+
+def test_a_stale_count_of_active_slots_is_named_with_its_cure(api, limits):
+    api.ask("PATCH", f"/v2/concurrency_limits/{limits.name('exclusive')}", {"active_slots": 1})
+    (result,) = Scheduler([write], wait_timeout=3).execute(calls("write"))
+    assert "no lease of toolsched backs (`toolsched limits --free`" in result.output
+
+
+HOLDER = """
+import time
+from toolsched import Call, Scheduler
+
+def hold():
+    print("holding", flush=True)
+    time.sleep(600)
+
+Scheduler([hold]).execute([Call(id="a", name="hold")])
+"""
+
+
+def test_a_waiter_takes_over_from_a_killed_holder_of_another_home(api, limits, tmp_path):
+    env = os.environ | {"TOOLSCHED_HOME": str(tmp_path), "PREFECT_API_URL": api.api_url}
+    with subprocess.Popen(
+        [sys.executable, "-c", HOLDER], env=env, stdout=subprocess.PIPE
+    ) as holder:
+        try:
+            holder.stdout.readline()
+            assert statuses(Scheduler([write], wait_timeout=1.5).execute(calls("write"))) == [
+                "skipped"
+            ]
+        finally:
+            holder.kill()
+        assert values(Scheduler([write], wait_timeout=20).execute(calls("write"))) == ["written"]
+
+
+def test_of_several_waiters_one_frees_a_dead_holders_slots_and_no_others(api, limits, scope):
+    code = "from toolsched.processes import signed_id; print(signed_id())"
+    dead = UUID(subprocess.check_output([sys.executable, "-c", code], text=True).strip())
+    elsewhere = UUID(bytes=dead.bytes[:9] + bytes([dead.bytes[9] ^ 1]) + dead.bytes[10:])
+    server = connect(load_settings())
+
+    async def reclaim():
+        for slots, holder in [(1, signed_id()), (2, elsewhere), (4, dead)]:
+            await server.limits.take(scope, "parallel", slots, holder)
+        await asyncio.gather(*(server.limits.reclaim(scope) for _ in range(4)))
+
+    server.start(reclaim()).result()
+    assert limits.held("parallel") == 3
+    assert api.get(f"/v2/concurrency_limits/toolsched-reclaim:{dead}").status_code == 404
 
 
 def test_a_writer_is_alone_even_if_the_exclusive_limit_is_raised(limits):
@@ -141,6 +197,7 @@ def test_a_writer_is_alone_even_if_the_exclusive_limit_is_raised(limits):
 def test_a_limit_that_was_deleted_is_made_again(api, limits, scope):
     scheduler = Scheduler([write])
     scheduler.execute(calls("write"))
+    assert api.is_given_back(scope)
     api.ask("DELETE", f"/v2/concurrency_limits/{limits.name('exclusive')}")
     assert values(scheduler.execute(calls("write"))) == ["written"]
     assert api.limit(scope, "exclusive")["limit"] == 1

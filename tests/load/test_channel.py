@@ -2,18 +2,24 @@
 
 import asyncio
 import itertools
+import json
 import threading
 import time
-from contextlib import AsyncExitStack
 
 import httpx
 import pytest
 
 from tests.support.batches import PATIENCE, calls, statuses, values
+from tests.support.prefect_api import Limits
 from tests.support.waiting import eventually
 from toolsched import RunCancelled, Scheduler, tool
 from toolsched.backends.prefect import server
 from toolsched.backends.prefect.request_queue import _SECONDS_WITHOUT_A_TURN, Priority, RequestQueue
+from toolsched.backends.prefect.server import connect
+from toolsched.core import lease_policy, leases
+from toolsched.settings import load_settings
+
+PAGE = 200, [("Content-Type", "text/html")], b"<p>Soon"
 
 
 @tool(read_only=True)
@@ -45,7 +51,7 @@ async def test_fifty_conversations_finish_on_a_server_that_is_often_busy(api, wi
     ids = await asyncio.gather(*map(converse, range(50)))
     assert max(threads) <= before + 3
     assert {api.flow_run(each)["state_type"] for each in ids} == {"COMPLETED"}
-    assert {api.held(f"{scope}-{number}") for number in range(50)} == {(0, 0)}
+    assert all(api.is_given_back(f"{scope}-{number}") for number in range(50))
     assert len(api.task_runs(ids[-1], 3)) == 3  # each turn uses the same names
 
 
@@ -53,17 +59,6 @@ async def test_thirty_batches_share_one_lease(wire):
     async with Scheduler([write]).open() as run:
         await asyncio.gather(*(run.execute(calls("write")) for _ in range(30)))
         assert wire.count("increment-with-lease") == 1
-
-
-async def test_idle_runs_cost_at_most_two_requests_a_second_however_many(wire):
-    scheduler = Scheduler([])
-    async with AsyncExitStack() as runs:
-        for _ in range(20):
-            await runs.enter_async_context(scheduler.open())
-        await asyncio.sleep(1)
-        before, began = len(wire.paths), time.monotonic()
-        await asyncio.to_thread(eventually, lambda: len(wire.paths) >= before + 5)
-        assert len(wire.paths) - before <= 2 * (time.monotonic() - began) + 1
 
 
 async def test_a_cancel_is_noticed_behind_a_flood_of_failures(api):
@@ -83,9 +78,10 @@ async def test_a_cancel_is_noticed_behind_a_flood_of_failures(api):
     assert api.flow_run(run.id)["state_type"] == "CANCELLED"
 
 
-async def test_a_maintenance_page_does_not_end_the_watch(api, wire):
+@pytest.mark.parametrize("nonsense", [PAGE, (200, [], b'{"a": 1}')], ids=["page", "json"])
+async def test_nonsense_does_not_end_the_watch(api, wire, nonsense):
     async def hang():
-        wire.meddle = lambda path, forward: (200, [("Content-Type", "text/html")], b"<p>Soon")
+        wire.meddle = lambda path, forward: nonsense if "/count" in path else forward()
         before = wire.count("/flow_runs/count")
         await asyncio.to_thread(eventually, lambda: wire.count("/flow_runs/count") > before + 1)
         wire.meddle = lambda path, forward: forward()
@@ -115,7 +111,7 @@ def test_a_busy_server_is_waited_for_as_it_says(api, wire, refusal, busy_at):
     with scheduler.open() as run:
         assert values(scheduler.execute(calls("write"))) == ["written"]
     assert api.flow_run(run.id)["state_type"] == "COMPLETED"
-    assert 1 <= len(refused_at) <= (15 if refusal == 408 else 2)
+    assert 1 <= len(refused_at) <= (30 if refusal == 408 else 5)  # one for each priority
 
 
 async def test_one_request_that_hangs_is_no_missing_server_while_others_are_answered(
@@ -157,7 +153,105 @@ def test_a_lease_whose_answer_is_lost_does_not_shut_the_scope(api, wire, scope, 
 
     wire.meddle = meddle
     assert statuses(Scheduler([read, write], wait_timeout=20).execute(calls(name))) == ["ok"]
-    assert api.held(scope) == (0, 0)
+    assert api.is_given_back(scope)
+
+
+@pytest.mark.parametrize("instead", [None, 504, PAGE])
+def test_a_lease_is_given_back_once_though_the_answer_is_lost(api, wire, scope, instead):
+    wire.meddle = lambda path, forward: (forward(), instead)[path.endswith("decrement-with-lease")]
+    values(Scheduler([write]).execute(calls("write")))
+    connect(load_settings()).keeper(scope).release().result()
+    assert (wire.count("decrement-with-lease"), api.held(scope)) == (1, (0, 0))
+
+
+def test_a_conversation_makes_four_requests_for_a_new_scope_and_then_two(
+    api, wire, scope, monkeypatch
+):
+    for name in ("LINGER", "TENURE", "_LOOK_WHEN_IDLE"):
+        monkeypatch.setattr(lease_policy, name, PATIENCE)
+    for most in (4, 2):
+        wire.paths.clear()
+        for _ in range(3):
+            values(Scheduler([read, write]).execute(calls("read", "read", "write")))
+        assert sum("concurrency_limits" in path for path in wire.paths) == most
+        connect(load_settings()).keeper(scope).release().result()
+        assert api.held(scope) == (0, 0)
+
+
+@pytest.mark.parametrize("throttled", [("/logs/", "/events"), (".waiting", "limits/filter")])
+def test_no_throttled_request_delays_a_renewal(wire, monkeypatch, throttled):
+    monkeypatch.setattr(leases, "RENEW_SECONDS", 0.1)
+
+    def long():
+        wire.meddle = lambda path, forward: (
+            (429, [("Retry-After", "3")], b"") if path.endswith(throttled) else forward()
+        )
+        wire.paths.clear()
+        eventually(lambda: wire.count(throttled))
+        wire.paths.clear()
+        eventually(lambda: wire.count("/renew") >= 3)
+        wire.meddle = lambda path, forward: forward()
+        return wire.count(throttled)
+
+    assert values(Scheduler([long]).execute(calls("long")))[0] <= 1
+
+
+async def test_a_pause_holds_back_only_requests_of_its_priority_and_below():
+    turns = RequestQueue()
+
+    async def ask(priority):
+        async with turns.take(priority):
+            return priority
+
+    turns.pause(Priority.START, PATIENCE)
+    asked = [asyncio.create_task(ask(each)) for each in reversed(Priority)]
+    assert [await each for each in asked[2:]] == [Priority.LEASE, Priority.HOLDER]
+    assert all(each.cancel() for each in asked[:2])
+
+
+def test_a_stale_csrf_token_is_replaced(wire):
+    def meddle(path, forward):
+        if "/csrf-token" in path:
+            token = {"token": "t", "client": "c", "expiration": "2999-01-01T00:00:00Z"}
+            return 200, [("Content-Type", "application/json")], json.dumps(token).encode()
+        if path.endswith("increment-with-lease") and wire.count(path) == 1:
+            return 403, [], b'{"detail": "Invalid CSRF token or client identifier."}'
+        return forward()
+
+    wire.meddle = meddle
+    assert values(Scheduler([write]).execute(calls("write"))) == ["written"]
+    assert sum("/csrf-token" in path for path in wire.paths) >= 2
+
+
+@pytest.mark.parametrize(
+    ("headers", "said"),
+    [([("Prefect-Maintenance", "true")], "under maintenance"), ([], "said 503")],
+)
+def test_a_server_that_says_to_come_back_later_is_not_waited_for_without_end(wire, headers, said):
+    scheduler = Scheduler([write], wait_timeout=3 if headers else 0.3)
+    with scheduler.open():
+        wire.meddle = lambda path, forward: (503, [*headers, ("Retry-After", "2")], b"")
+        (result,) = scheduler.execute(calls("write"))
+        wire.meddle = lambda path, forward: forward()
+    assert result.skipped and said in result.output
+
+
+async def test_waiting_scopes_share_their_polls_and_outlast_nonsense(api, wire, scope, monkeypatch):
+    monkeypatch.setattr(lease_policy, "_SHORT_WAIT", 0.3)
+    scopes = [f"{scope}-{number}" for number in range(4)]
+    holders = [Limits(api, each).lease("exclusive") for each in scopes]
+    scheduler = Scheduler([write], wait_timeout=20)
+    batches = asyncio.gather(*(scheduler.aexecute(calls("write"), scope=each) for each in scopes))
+    await asyncio.to_thread(eventually, lambda: wire.count("limits/filter"))
+
+    nonsense = [PAGE, (200, [], b"{}"), (200, [], b"[1")]
+    wire.meddle = lambda path, forward: (
+        nonsense.pop() if nonsense and "concurrency_limits" in path else forward()
+    )
+    await asyncio.to_thread(eventually, lambda: not nonsense)
+    for give_back in holders:
+        give_back()
+    assert [values(each) for each in await batches] == [["written"]] * 4
 
 
 def test_a_batch_holds_only_the_slots_that_it_uses(api, scope):
@@ -181,7 +275,7 @@ async def test_leases_go_first_then_starts_then_records_and_none_starves(monkeyp
             await asyncio.sleep(0)
 
     await asyncio.gather(*map(ask, [Priority.RECORD, Priority.RECORD, *reversed(Priority)]))
-    assert order[1:] == sorted(order[1:])
+    assert order[2:] == sorted(order[2:])  # the first start does not wait for the first record
     order.clear()
     monkeypatch.setitem(_SECONDS_WITHOUT_A_TURN, Priority.RECORD, -1)
     await asyncio.gather(*map(ask, [Priority.LEASE, Priority.RECORD, *[Priority.LEASE] * 50]))

@@ -105,12 +105,13 @@ def test_nobody_gets_a_slot_of_a_limit_that_is_about_to_go(api, server, scope, p
     assert (prune(), answers) == ({"exclusive"}, [423])
 
 
-def test_a_process_that_knew_the_limits_makes_them_again(api, scope, prune):
+def test_a_process_that_knew_the_limits_makes_them_again(api, server, scope, prune):
     def held():
         return api.held(scope)
 
     scheduler = Scheduler([held])
     scheduler.execute(calls("held"))
+    server.keeper(scope).release().result()
     assert prune() == {"parallel", "exclusive"}
     assert values(scheduler.execute(calls("held"))) == [(0, 1)]
 

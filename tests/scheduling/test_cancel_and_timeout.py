@@ -39,7 +39,7 @@ def test_a_cancel_during_the_second_of_three_writes(backend):
     batch = calls(*(("write", {"i": i}) for i in range(3)))
     results = Scheduler([write]).execute(batch, cancel=cancel)
     assert statuses(results) == ["ok", "interrupted", "skipped"]
-    assert not live and backend.holds(0, 0)
+    assert not live and eventually(lambda: backend.holds(0, 0))
 
 
 def test_a_cancelled_thread_keeps_its_slot_until_it_ends(backend, stuck):
@@ -78,7 +78,7 @@ async def test_asyncio_cancellation_settles_logs_releases_and_propagates(backend
     with pytest.raises(asyncio.CancelledError):
         await task
     assert statuses(scheduler.replay(ids[0]).calls) == ["interrupted", "skipped"]
-    assert backend.holds(0, 0)
+    eventually(lambda: backend.holds(0, 0))
     assert scheduler.replay(ids[0]).state == "Cancelled"
     assert backend.shows(ids[0], state_type="CANCELLED")
 
@@ -100,7 +100,7 @@ def test_a_loop_that_shuts_down_mid_batch_still_settles_and_releases(backend):
 
     assert asyncio.run(main()).cancelled()
     assert sorted(statuses(seen)) == ["interrupted", "skipped", "skipped"]
-    assert backend.holds(0, 0)
+    eventually(lambda: backend.holds(0, 0))
 
 
 async def test_leaving_a_run_cancels_a_batch_that_was_left_behind(stuck):

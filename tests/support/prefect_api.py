@@ -6,6 +6,7 @@ What is read of a run includes all that this process has recorded, but for `task
 import os
 from contextlib import suppress
 from pathlib import Path
+from uuid import uuid4
 
 import httpx
 
@@ -80,6 +81,10 @@ class Api(httpx.Client):
         """The slots in use, parallel and exclusive."""
         return tuple(self.limit(scope, kind)["active_slots"] for kind in ("parallel", "exclusive"))
 
+    def is_given_back(self, scope):
+        """Waits for the moment that a lease lingers after its last call."""
+        return eventually(lambda: self.held(scope) == (0, 0), timeout=15)
+
     def _of_flow_run(self, kind, run_id):
         body = {"flow_runs": {"id": {"any_": [self.flow_run_id(run_id)]}}}
         return self.ask("POST", f"/{kind}/filter", body)
@@ -131,6 +136,7 @@ class Limits:
     def lease(self, kind, slots=1):
         """Returns what gives the slots back."""
         path, body = "/v2/concurrency_limits", {"names": [self.name(kind)], "slots": slots}
+        body["holder"] = {"type": "task_run", "id": str(uuid4())}
         lease = {
             "lease_id": self._api.ask("POST", f"{path}/increment-with-lease", body)["lease_id"]
         }

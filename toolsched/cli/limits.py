@@ -78,7 +78,8 @@ def _list_scopes(json: bool) -> None:
     server = connect(load_settings())
     unmade = {kind: Usage(size, 0) for kind, size in DEFAULT_SIZES.items()}
     scopes = {
-        scope: unmade | {kind: each.usage for kind, each in made.items()}
+        scope: unmade
+        | {kind: Usage(each.limit, each.active_slots, each.active) for kind, each in made.items()}
         for scope, made in server.start(all_scopes(server)).result().items()
     }
     asked = {
@@ -115,6 +116,8 @@ def _list_scopes(json: bool) -> None:
 
 def _as_json(usage: dict[Kind, Usage]) -> dict[str, Any]:
     sized: dict[str, Any] = {
-        kind: each._asdict() for kind, each in usage.items() if kind != "waiting"
+        kind: {"limit": each.limit, "held": each.held, "active": each.active}
+        for kind, each in usage.items()
+        if kind != "waiting"
     }
     return {**sized, "waiting": usage["waiting"].held}

@@ -1,50 +1,92 @@
 """The lease policy: when a process takes, keeps and returns a scope's slots for its calls.
 
 Calls that the arbiter has cleared queue here, and pass in order while the leases cover them. One
-lease covers any number of calls, from any batch, so most pass without a request. `steps` does the
-first of these that applies, over and over, until nothing is held or wanted:
+lease covers any number of calls, from any batch, so most pass without a request. For a turn of
+[read, read, write], the process takes the exclusive slot and looks at the parallel limit. That is
+two requests, and the next turn needs none.
 
-1. Renew a lease that is due.
-2. Give back a lease that no call has needed for a moment. The moment is long enough to bridge a
-   model's turn, and very short once another process has been seen to want the scope.
-3. Swap a lease for a smaller one, if the calls that run need less.
-4. Acquire what the first call in the queue lacks. A wait that lasts is announced.
-5. Once a tenure, look whether anyone waits or a limit was cut. If so, make way: let the running
-   calls end, give everything back, and pause.
+The policy has these jobs. Each takes one step at a time, and none waits for another, so that a
+request that hangs or is throttled delays no renewal.
 
-For a turn of [read, read, write], the process takes the exclusive slot and looks at the parallel
-limit. That is two requests, and the next turn needs none.
+- *Renew* each lease that is due.
+- *Change* what is held, by the first of these that applies:
+  1. Give back a lease that no call has needed for a moment. The moment is long enough to bridge a
+     model's turn, and very short once another process has been seen to want the scope.
+  2. Swap a lease for a smaller one, if the calls that run need less.
+  3. Acquire what the first call in the queue lacks. A wait that lasts is announced.
+- *Look around* once a tenure, whether anyone waits or a limit was cut. If so, make way: let the
+  running calls end, give everything back, and pause.
+- *Await a change* in a limit that has long stood in the way, in place of trying again and again.
+- *Check the holders* of that limit, who may have died.
 """
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from random import Random
 from typing import Generic, TypeVar
+from uuid import UUID
 
 from toolsched.core.errors import ServerError
-from toolsched.core.leases import Holdings, Kind, Lease, Rest, Steps
+from toolsched.core.leases import (
+    WRITER,
+    Holdings,
+    Kind,
+    Lease,
+    ListHolders,
+    Look,
+    Reclaim,
+    Steps,
+    Usage,
+)
 
 T = TypeVar("T", bound=Hashable)
 
+CHANGE = "change"  # the one job that must be let finish its step
+
 TENURE = 1.0
 LINGER = 0.7
+_LONGEST_LINGER = 5.0
 _CONTESTED_LINGER = 0.03  # longer than the gap between one call and the next
 _CONTESTED_FOR = 10.0
 _LOOK_WHEN_IDLE = 0.35
 _MAKE_WAY = 0.25  # longer than the longest pause between a waiter's tries
 _ANNOUNCE_AFTER = 0.2
+_CHECK_HOLDERS = 0.4
+_SHORT_WAIT = 2.0
+_SLOWEST_POLL = 1.5
+
+
+def _poll_seconds(waited: float) -> float:
+    """A wait that has lasted will not miss a little more."""
+    return min(waited / 8, _SLOWEST_POLL)
+
+
+@dataclass
+class _Obstacle:
+    """The limit that the queue waits for, as it has stood since some time."""
+
+    kind: Kind
+    usage: Usage
+    since: float
+    check_at: float
+    holders: Sequence[UUID] | None = None
+    has_leaked: bool = False
 
 
 class LeasePolicy(Generic[T]):
     """`answers` gathers each call that may pass, with `None`, or that never will, with why."""
 
-    def __init__(self, clock: Callable[[], float], random: Random) -> None:
+    def __init__(
+        self, clock: Callable[[], float], random: Random, has_backlog: Callable[[], bool]
+    ) -> None:
         self.answers: list[tuple[T, str | None]] = []
-        self.open_runs = 0
+        self.alarm = math.inf  # when a step will be due, unless a call or a step ends before
         self._clock = clock
         self._random = random
+        self._has_backlog = has_backlog
         self._holdings = Holdings(clock)
 
         self._queue: OrderedDict[T, bool] = OrderedDict()  # each with whether it is exclusive
@@ -54,21 +96,22 @@ class LeasePolicy(Generic[T]):
         self._writer_follows = False
 
         self._cause: str | None = None
-        self._is_making_way = self._others_wait = False
+        self._obstacle: _Obstacle | None = None
+        self._may_linger = self._others_wait = False
+        self._making_way_since: float | None = None
         self._blocked_since: float | None = None
         self._surplus_since: float | None = None
-        self._wrote_at = self._ran_at = self._looked_at = -math.inf
+        self._wrote_at = self._ran_at = self._looked_at = self._acquired_at = -math.inf
         self._contested_until = self._retry_at = self._shrink_at = -math.inf
         self._tenure = TENURE
         self._looks = 0
-        self._alarm = math.inf
 
     # What calls do.
 
     def enter(self, call: T, *, exclusive: bool, writer_follows: bool = False) -> None:
         self._queue[call] = exclusive
         self._queued[exclusive] += 1
-        self._writer_follows = writer_follows
+        self._writer_follows, self._may_linger = writer_follows, True
         self._let_through()
 
     def linger(self, call: T) -> None:
@@ -79,7 +122,9 @@ class LeasePolicy(Generic[T]):
     def leave(self, call: T) -> None:
         """For a call that has ended, or that gives up its wait."""
         if call in self._queue:
+            was_writer = self._next_is_writer
             self._queued[self._queue.pop(call)] -= 1
+            self._obstacle = self._obstacle if was_writer == self._next_is_writer else None
         elif call in self._running:
             exclusive, _ = self._running.pop(call)
             self._stragglers.discard(call)
@@ -88,9 +133,12 @@ class LeasePolicy(Generic[T]):
             self._wrote_at = self._ran_at if exclusive else self._wrote_at
         self._let_through()
 
+    def stop_lingering(self) -> None:
+        """No further call is expected, so what is not in use is given back at once."""
+        self._may_linger = False
+
     def abandon(self) -> None:
         """The process is ending, and its calls with it."""
-        self.open_runs = 0
         for call in [*self._queue, *self._running]:
             self.leave(call)
 
@@ -125,32 +173,47 @@ class LeasePolicy(Generic[T]):
         """Why the queue stands still, unless it is only for the server's answer."""
         if self._is_making_way:
             return "another batch is waiting for its turn"
+        if self._obstacle and self._obstacle.has_leaked:
+            return (
+                f"the {self._obstacle.kind} limit counts active slots that no lease of toolsched "
+                "backs (`toolsched limits --free` takes them back)"
+            )
         is_full = self._queue and not self._next_is_writer and self._holdings.room
         return self._cause or (self._holdings.when_full() if is_full and not self._lacks else None)
 
     # What the process does for them.
 
-    def steps(self) -> Steps[None]:
-        holdings = self._holdings
-        while not self.is_done:
-            self._alarm = math.inf
+    def due_steps(self, busy: Container[Hashable]) -> Iterator[tuple[Hashable, Steps[None]]]:
+        """The next step of each job that is not busy. Each must begin before anything changes."""
+        holdings, self.alarm = self._holdings, math.inf
+        self._let_through()
+        for lease in [each for each in holdings.leases if each not in busy]:
+            if self._is_due(holdings.renewal_due(lease, is_in_use=bool(self._running))):
+                yield lease, holdings.renew(lease)
+        if CHANGE not in busy and (step := self._next_change()):
+            yield CHANGE, step
+        if "look around" not in busy and holdings.may_read and self._is_due(self._next_look):
+            yield "look around", self._look_around()
+        if obstacle := self._obstacle:
+            if "await a change" not in busy and self._is_long_wait:
+                yield "await a change", self._await_change(obstacle)
+            if "check the holders" not in busy and self._is_due(obstacle.check_at):
+                yield "check the holders", self._check_holders(obstacle)
+
+    def _next_change(self) -> Steps[None] | None:
+        if lease := self._spare():
+            return self._holdings.give_back(lease)
+        if self._is_oversized() and self._is_due(self._shrink_at):
+            return self._shrink()
+        if self._making_way_since is not None and len(self._running) == len(self._stragglers):
+            # The longer the other has waited, the longer it takes to see that its turn has come.
+            now = self._clock()
+            self._retry_at = now + _MAKE_WAY + _poll_seconds(now - self._making_way_since)
+            self._making_way_since = self._obstacle = None
             self._let_through()
-            if lease := next((each for each in holdings.leases if self._is_due(each.due_at)), None):
-                yield from holdings.renew(lease)
-            elif lease := self._spare():
-                yield from holdings.give_back(lease)
-            elif self._is_oversized() and self._is_due(self._shrink_at):
-                yield from self._shrink()
-            elif self._is_making_way and len(self._running) == len(self._stragglers):
-                self._is_making_way = False
-                self._retry_at = self._clock() + _MAKE_WAY
-            elif self._lacks and self._is_due(self._retry_at):
-                yield from self._acquire()
-            elif holdings.may_read and self._is_due(self._next_look):
-                yield from self._look_around()
-            elif not self.is_done:
-                yield Rest(self._alarm)
-        self._is_making_way = False
+        if self._lacks and not self._is_long_wait and self._is_due(self._retry_at):
+            return self._acquire()
+        return None
 
     def _let_through(self) -> None:
         holdings = self._holdings
@@ -165,13 +228,17 @@ class LeasePolicy(Generic[T]):
             self._busy[exclusive] += 1
             self._running[call] = exclusive, holdings.lapses
             self.answers.append((call, None))
-            self._cause = self._blocked_since = None
+            self._cause = self._blocked_since = self._obstacle = None
         if not self._queue:
-            self._cause = self._blocked_since = None
+            self._cause = self._blocked_since = self._obstacle = None
         if holdings.held("parallel") <= self._readers:
             self._surplus_since = None
         elif self._surplus_since is None:
             self._surplus_since = self._clock()
+
+    @property
+    def _is_making_way(self) -> bool:
+        return self._making_way_since is not None
 
     @property
     def _next_is_writer(self) -> bool:
@@ -196,10 +263,10 @@ class LeasePolicy(Generic[T]):
         return self._writes or (self._readers > holdings.room and may_grow)
 
     def _is_due(self, moment: float) -> bool:
-        """A moment that has not come sets the alarm that ends a rest."""
+        """A moment that has not come sets the alarm."""
         if moment <= self._clock():
             return True
-        self._alarm = min(self._alarm, moment)
+        self.alarm = min(self.alarm, moment)
         return False
 
     # Giving back.
@@ -207,8 +274,13 @@ class LeasePolicy(Generic[T]):
     def _has_lingered(self, since: float | None) -> bool:
         if since is None:
             return False
-        linger = _CONTESTED_LINGER if self._clock() < self._contested_until else LINGER
-        return self._is_making_way or not self.open_runs or self._is_due(since + linger)
+        if self._is_making_way or not self._may_linger:
+            return True
+        if (now := self._clock()) < self._contested_until:
+            return self._is_due(since + _CONTESTED_LINGER)
+        # In a backlog turns are further apart, and giving back and taking again would add to it.
+        latest = min(now + LINGER / 2, since + _LONGEST_LINGER) if self._has_backlog() else since
+        return self._is_due(max(since + LINGER, latest))
 
     def _exclusive_is_idle(self) -> bool:
         holdings = self._holdings
@@ -228,7 +300,7 @@ class LeasePolicy(Generic[T]):
                     return lease
         if self._blocked_since is None and holdings.held("waiting"):
             return holdings.of("waiting")[0]
-        return next((each for each in holdings.owed if self._is_due(each.due_at)), None)
+        return next((each for each in holdings.owed if self._is_due(each.retry_at)), None)
 
     def _is_oversized(self) -> bool:
         holdings = self._holdings
@@ -250,9 +322,11 @@ class LeasePolicy(Generic[T]):
                     self._shrink_at = -math.inf
             elif (yield from holdings.take("parallel", self._busy[False])):
                 self._give_up_all_but(holdings.of("parallel")[-1:])
-            elif not (yield from holdings.take_exclusive()):
-                # The limit is too full to hold both. The exclusive slot bridges the gap.
+            elif not (yield from holdings.acquire_exclusive()):
+                # The limit is too full to hold both. The exclusive slot bridges the gap, but only
+                # for a process that is alone: another reader could take the slots meanwhile.
                 self._give_up_all_but([])
+                self._shrink_at = -math.inf
 
     def _give_up_all_but(self, kept: list[Lease]) -> None:
         holdings = self._holdings
@@ -274,10 +348,14 @@ class LeasePolicy(Generic[T]):
             self._retry_at = self._clock() + TENURE * bool(self._running)
             return
         now = self._clock()
-        # A server that is slow to answer has a backlog, to which looking around would add.
+        # Slots that were slow to come by are kept for longer, or little else would get done.
         self._tenure = min(max(TENURE, 5 * (now - began)), 5 * TENURE)
         self._wrote_at = now if holdings.may_write else self._wrote_at
-        self._looked_at = self._looked_at if had_cover and not self._cause else now
+        if self._cause or not had_cover:
+            self._looked_at = self._acquired_at = now
+        seen, known = holdings.in_the_way if cause else None, self._obstacle
+        if not (known and seen == (known.kind, known.usage)):
+            self._obstacle = seen and _Obstacle(*seen, since=now, check_at=now + _CHECK_HOLDERS)
         if not cause:
             return
         self._cause, self._contested_until = cause, now + _CONTESTED_FOR
@@ -296,7 +374,7 @@ class LeasePolicy(Generic[T]):
                 if not (yield from holdings.acquire_exclusive()):
                     return None
                 self._contested_until = now + _CONTESTED_FOR
-            elif self._blocked_since is not None and now - self._blocked_since > TENURE:
+            elif self._cause == WRITER and now - (self._blocked_since or now) > TENURE:
                 # A writer needs one request to get in and a reader two, so readers could starve.
                 yield from holdings.take_exclusive()
         return (yield from holdings.acquire_parallel(self._readers - holdings.held("parallel")))
@@ -312,6 +390,40 @@ class LeasePolicy(Generic[T]):
         mean = 0.025 if is_eager and waited < 10 * TENURE else 0.12
         return min(max(mean, took), 0.15) * self._random.uniform(0.7, 1.3)
 
+    # Waiting long.
+
+    @property
+    def _is_long_wait(self) -> bool:
+        """Whether the wait is announced, and nothing has moved for a while."""
+        if not (self._obstacle and self._holdings.held("waiting")):
+            return False
+        return self._is_due(self._obstacle.since + _SHORT_WAIT)
+
+    def _await_change(self, obstacle: _Obstacle) -> Steps[None]:
+        within = _poll_seconds(self._clock() - obstacle.since)
+        with suppress(ServerError):  # the next try tells the calls
+            found = yield from self._holdings.poll([obstacle.kind], within)
+            if found[obstacle.kind] == obstacle.usage:
+                return
+        self._obstacle = None
+
+    def _check_holders(self, obstacle: _Obstacle) -> Steps[None]:
+        """They are listed once. Those on this machine can then be checked without a request."""
+        holdings, kind = self._holdings, obstacle.kind
+        if obstacle.usage.held <= holdings.held(kind):
+            obstacle.check_at = math.inf
+            return
+        try:
+            if obstacle.holders is None:
+                obstacle.holders = holders = yield ListHolders(kind)
+                if len(holders) <= len(holdings.of(kind)):  # or the holder has only just left
+                    obstacle.has_leaked = (yield Look(kind)) == obstacle.usage
+            if (yield Reclaim(obstacle.holders)):
+                self._obstacle = None
+            obstacle.check_at = self._clock() + _CHECK_HOLDERS
+        except ServerError:  # a dead holder's lease still expires
+            obstacle.check_at = self._clock() + 10 * TENURE
+
     # Making way.
 
     @property
@@ -324,22 +436,29 @@ class LeasePolicy(Generic[T]):
         return self._looked_at + self._tenure
 
     def _look_around(self) -> Steps[None]:
-        holdings, began = self._holdings, self._clock()
+        holdings, ours = self._holdings, self._own_waits
         self._looks += 1
-        kinds: list[Kind] = (
-            ["parallel", "exclusive"] if holdings.held("exclusive") else ["parallel"]
-        )
-        is_in_the_way = False
+        kinds: list[Kind] = ["waiting"]
+        was_cut = self._is_making_way and not self._others_wait
+        if was_cut or (self._running and self._looks % 2 == 0):
+            kinds += ["parallel", "exclusive"] if holdings.held("exclusive") else ["parallel"]
+        within = _poll_seconds(self._clock() - self._acquired_at) / 2 if self._running else 0
+        found: dict[Kind, Usage] = {}
         with suppress(ServerError):  # the leases in hand are good without it
-            is_in_the_way = (yield from holdings.look("waiting")).held > holdings.held("waiting")
-            self._others_wait = is_in_the_way
-            self._tenure = min(max(TENURE, 10 * (self._clock() - began)), 5 * TENURE)
-            if is_in_the_way:
-                holdings.expect_refusal()
-            elif self._is_making_way or (self._looks % 2 == 0 and self._running):
-                for kind in kinds:
-                    usage = yield from holdings.look(kind)
-                    is_in_the_way |= usage.held > usage.limit
-        self._is_making_way, self._looked_at = is_in_the_way, self._clock()
-        if is_in_the_way:
-            self._contested_until = self._looked_at + _CONTESTED_FOR
+            found = yield from holdings.poll(kinds, within)
+        now = self._looked_at = self._clock()
+        self._tenure = TENURE
+        self._others_wait = bool(found) and found["waiting"].held > max(ours, self._own_waits)
+        if self._others_wait:
+            holdings.expect_refusal()
+        if not (self._others_wait or any(each.held > each.limit for each in found.values())):
+            self._making_way_since = None
+            return
+        self._contested_until = now + _CONTESTED_FOR
+        if holdings.may_read and not self._is_making_way:
+            self._making_way_since = now
+
+    @property
+    def _own_waits(self) -> int:
+        leases = [*self._holdings.leases, *self._holdings.owed]
+        return sum(lease.kind == "waiting" for lease in leases)

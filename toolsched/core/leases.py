@@ -12,9 +12,11 @@ the other. The third limit, *waiting*, limits nothing: a slot of it asks the hol
 Nothing here does I/O. A step is a generator that yields requests and is sent their answers.
 """
 
-from collections.abc import Callable, Generator
+import math
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
+from uuid import UUID
 
 from toolsched.core.errors import ServerError
 
@@ -22,7 +24,7 @@ Kind = Literal["parallel", "exclusive", "waiting"]
 
 DEFAULT_SIZES: dict[Kind, int] = {"parallel": 100, "exclusive": 1, "waiting": 1_000_000}
 LEASE_SECONDS = 60  # the least that Prefect grants
-RENEW_SECONDS = 10
+RENEW_SECONDS = 10  # while calls run; three times as long while none does
 WRITER = "another batch holds the exclusive slot"
 
 _TRUSTED_SECONDS = LEASE_SECONDS - 5
@@ -42,6 +44,28 @@ class Look(NamedTuple):
     kind: Kind
 
 
+class Poll(NamedTuple):
+    """A look that may wait some seconds, to share a request with other scopes.
+
+    Answered by a `Usage` for each kind.
+    """
+
+    kinds: Sequence[Kind]
+    within: float
+
+
+class ListHolders(NamedTuple):
+    """Answered by the holder's id for each lease that toolsched has on the limit."""
+
+    kind: Kind
+
+
+class Reclaim(NamedTuple):
+    """Give back the leases of holders that have died. Answered by whether there were any."""
+
+    holders: Sequence[UUID]
+
+
 class Renew(NamedTuple):
     """Answered by whether the lease still stood."""
 
@@ -49,13 +73,9 @@ class Renew(NamedTuple):
 
 
 class GiveBack(NamedTuple):
+    """Fails only if the lease is sure to stand. Sent twice, it could free another's slots."""
+
     lease_id: str
-
-
-class Rest(NamedTuple):
-    """Nothing is to be done until this time, or until a call comes or goes."""
-
-    until: float
 
 
 class Grant(NamedTuple):
@@ -67,11 +87,12 @@ class Usage(NamedTuple):
     limit: int
     held: int
     active: bool = True
+    version: object = None  # changes whenever a slot changes hands
 
 
-Request = Take | Look | Renew | GiveBack
+Request = Take | Look | Poll | ListHolders | Reclaim | Renew | GiveBack
 _T = TypeVar("_T")
-Steps = Generator[Request | Rest, Any, _T]
+Steps = Generator[Request, Any, _T]
 
 
 @dataclass(eq=False)
@@ -80,7 +101,7 @@ class Lease:
     kind: Kind
     slots: int
     renewed_at: float
-    due_at: float  # to be renewed, or if it is owed, to be given back
+    retry_at: float = -math.inf  # after a request about it has failed
 
 
 class Holdings:
@@ -93,8 +114,11 @@ class Holdings:
         self.may_read = False  # no other process can be writing
         self.may_write = False  # no other process can be running a call
         self.lapses = 0
+        self.in_the_way: tuple[Kind, Usage] | None = None  # what the latest look found, if so
         self._clock = clock
-        self._was_refused = False
+        # Once refused, look before asking again. A refusal is two writes to the server's database,
+        # and on SQLite a write fails whatever an operator is saving just then.
+        self._was_refused = self._was_full = False
 
     def held(self, kind: Kind) -> int:
         return sum(lease.slots for lease in self.leases if lease.kind == kind)
@@ -112,6 +136,9 @@ class Holdings:
         for lease in [each for each in self.leases if now - each.renewed_at > _TRUSTED_SECONDS]:
             self._lose(lease)
 
+    def renewal_due(self, lease: Lease, *, is_in_use: bool) -> float:
+        return max(lease.retry_at, lease.renewed_at + RENEW_SECONDS * (1 if is_in_use else 3))
+
     def expect_refusal(self) -> None:
         self._was_refused = True
 
@@ -120,7 +147,8 @@ class Holdings:
     def acquire_exclusive(self) -> Steps[str | None]:
         if cause := (yield from self.take_exclusive()):
             return cause
-        if (yield from self.look("parallel")).held > self.held("parallel"):
+        if (usage := (yield from self.look("parallel"))).held > self.held("parallel"):
+            self.in_the_way = "parallel", usage
             return "other batches are running parallel calls"
         self.may_write = bool(self.held("exclusive"))
         return None
@@ -140,7 +168,6 @@ class Holdings:
         """The slot alone, which keeps other writers out but does not wait for readers."""
         if self.held("exclusive"):
             return None
-        # While waiting, look first: a refusal costs the server two writes.
         is_shut = self._was_refused and (
             (yield from self._writer_is_in()) or not self.sizes["exclusive"]
         )
@@ -162,13 +189,13 @@ class Holdings:
 
     def take_parallel(self, slots: int) -> Steps[str | None]:
         slots = min(slots, self.sizes["parallel"] - self.held("parallel"))
-        if slots > 0 and (yield from self.take("parallel", slots)):
+        if slots > 0 and not self._was_full and (yield from self.take("parallel", slots)):
             return None
         usage = yield from self.look("parallel")
         free = min(max(slots, 1), usage.limit - usage.held)
-        if free > 0 and (yield from self.take("parallel", free)):
-            return None
-        return self.when_full()
+        self.in_the_way = None if free > 0 else ("parallel", usage)
+        self._was_full = not (free > 0 and (yield from self.take("parallel", free)))
+        return self.when_full() if self._was_full else None
 
     def when_full(self) -> str:
         size = self.sizes["parallel"]
@@ -181,27 +208,30 @@ class Holdings:
         grant: Grant | None = yield Take(kind, slots)
         if grant:
             self.sizes[kind] = grant.limit
-            self.leases.append(
-                Lease(grant.lease_id, kind, slots, asked_at, asked_at + RENEW_SECONDS)
-            )
+            self.leases.append(Lease(grant.lease_id, kind, slots, asked_at))
         self.expire()
         return grant is not None
 
     def look(self, kind: Kind) -> Steps[Usage]:
         usage: Usage = yield Look(kind)
-        self.sizes[kind] = usage.limit
+        self.sizes[kind], self.in_the_way = usage.limit, None
         self.expire()
         return usage
+
+    def poll(self, kinds: Sequence[Kind], within: float) -> Steps[dict[Kind, Usage]]:
+        found: dict[Kind, Usage] = yield Poll(kinds, within)
+        self.sizes |= {kind: usage.limit for kind, usage in found.items()}
+        return found
 
     def renew(self, lease: Lease) -> Steps[None]:
         asked_at = self._clock()
         try:
             if (yield Renew(lease.id)):
-                lease.renewed_at, lease.due_at = asked_at, asked_at + RENEW_SECONDS
+                lease.renewed_at = asked_at
             elif lease in self.leases:
                 self._lose(lease)
         except ServerError:  # the lease is good until it expires
-            lease.due_at = self._clock() + _RETRY_SECONDS
+            lease.retry_at = self._clock() + _RETRY_SECONDS
 
     def give_back(self, lease: Lease) -> Steps[None]:
         """It fails while the server is away, and while the limit is 0, by which Prefect divides."""
@@ -210,7 +240,7 @@ class Holdings:
         try:
             yield GiveBack(lease.id)
         except ServerError:
-            lease.due_at = self._clock() + _RETRY_SECONDS
+            lease.retry_at = self._clock() + _RETRY_SECONDS
             if self._clock() < lease.renewed_at + LEASE_SECONDS:
                 return
         self.owed.remove(lease)
@@ -221,6 +251,7 @@ class Holdings:
     def _writer_is_in(self) -> Steps[bool]:
         usage = yield from self.look("exclusive")
         self._was_refused = usage.held > self.held("exclusive")
+        self.in_the_way = ("exclusive", usage) if self._was_refused or not usage.limit else None
         return self._was_refused
 
     def _lose(self, lease: Lease) -> None:
@@ -231,7 +262,7 @@ class Holdings:
         """Stop counting on a lease, which is then due to be given back."""
         self.leases.remove(lease)
         self.owed.append(lease)
-        lease.due_at = self._clock()
+        lease.retry_at = -math.inf
         self.may_write &= bool(self.held("exclusive"))
         # Writers stay out for as long as one lease or another has been held without a gap.
         self.may_read &= bool(self.held("exclusive") or self.held("parallel"))

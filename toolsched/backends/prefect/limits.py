@@ -3,23 +3,61 @@
 `parallel` and `exclusive` are the limits of the tags that tasks carry.
 """
 
+import asyncio
 from collections import OrderedDict
 from collections.abc import Collection
+from contextlib import suppress
+from datetime import datetime
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
 from uuid import UUID
 
 import httpx
+from pydantic import BaseModel, TypeAdapter
 
-from toolsched.backends.prefect.channel import AnswerLost, Channel
-from toolsched.backends.prefect.outbox import Outbox
+from toolsched.backends.prefect.channel import AnswerLost, Channel, Unreachable
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.core.leases import DEFAULT_SIZES, LEASE_SECONDS, Grant, Kind, Usage
+from toolsched.processes import has_ended, signer
 
 LIMITS_PATH = "/v2/concurrency_limits"
-_REFUSED = (422, 423)  # more slots than the limit has; more than are free
-_MOST_KNOWN = 256
+TAGGED: tuple[Kind, ...] = ("exclusive", "parallel")
+REFUSED = (422, 423)  # more slots than the limit has; more than are free
+
+_MISSING = [HTTPStatus.NOT_FOUND]
+_MOST_KNOWN = 4096
+_RENEWAL_SECONDS = 5  # after which a new try is likelier to get through
+_LAST_REQUEST_SECONDS = 0.2  # for the server to finish what a process asked before it died
+
+
+class ServerLimit(BaseModel):
+    """A concurrency limit, as the server has it."""
+
+    id: str
+    name: str
+    limit: int
+    active_slots: int
+    active: bool
+    slot_decay_per_second: float
+    updated: datetime
+
+
+class _Granted(BaseModel):
+    class Size(BaseModel):
+        limit: int
+        active: bool = True
+
+    lease_id: UUID
+    limits: list[Size]
+
+
+class _TagLimit(BaseModel):
+    active_slots: list[UUID]  # the holder of each lease
+
+
+LIMIT, LIMITS = TypeAdapter(ServerLimit), TypeAdapter(list[ServerLimit])
+_GRANTED, _TAG_LIMIT = TypeAdapter(_Granted), TypeAdapter(_TagLimit)
 
 
 def tag(scope: str | None, *, exclusive: bool) -> str:
@@ -40,69 +78,111 @@ def parse_name(name: str) -> tuple[str, Kind] | None:
     )
 
 
-class Limits:
-    """The limits of one server. Its coroutines run on the channel's loop."""
+def usage_of(limit: ServerLimit | None, kind: Kind) -> Usage:
+    """Nobody holds a limit that is missing, or that an operator has switched off."""
+    if not (limit and limit.active):
+        return Usage(DEFAULT_SIZES[kind], 0, active=not limit)
+    return Usage(limit.limit, limit.active_slots, version=limit.updated)
 
-    def __init__(self, channel: Channel, outbox: Outbox) -> None:
-        self._channel = channel
-        self._outbox = outbox
-        self._known: OrderedDict[str, None] = OrderedDict()  # to exist, of those used last
+
+def has_died(holder: UUID) -> bool:
+    """Whether a lease's holder is a process of this machine that has ended."""
+    return (pid := signer(holder)) is not None and has_ended(pid)
+
+
+class ScopeLimits:
+    """The limits of every scope on one server. Its coroutines run on the channel's loop."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self._exists: OrderedDict[str, bool] = OrderedDict()  # as far as known, of those used last
+
+    async def find(self, name: str, priority: Priority) -> ServerLimit | None:
+        return await self.channel.fetch(
+            LIMIT, "GET", _path(name), priority=priority, expect=_MISSING
+        )
 
     async def read(self, scope: str, kind: Kind, priority: Priority = Priority.LEASE) -> Usage:
-        path = self._path(scope, kind)
-        found = await self._ask("GET", path, priority=priority, expect=[HTTPStatus.NOT_FOUND])
-        if found.status_code == HTTPStatus.NOT_FOUND:
-            # Only a waiter makes that limit, so nobody waits if it is missing.
-            if kind == "waiting" or await self._create(scope, kind):
-                return Usage(DEFAULT_SIZES[kind], 0)
-            return await self.read(scope, kind, Priority.HOLDER)
-        self._remember(scope, kind)
-        limit = found.json()
-        if not limit["active"]:  # an operator has switched it off
-            return Usage(DEFAULT_SIZES[kind], 0, active=False)
-        return Usage(limit["limit"], limit["active_slots"])
+        """Makes a missing limit, but for `waiting`: only a waiter needs that."""
+        name = limit_name(scope, kind)
+        # Look first, unless the scope is new: the server logs a traceback for a second create.
+        if self._exists.get(name, True):
+            if found := await self.find(name, priority):
+                self._remember(name)
+            if found or kind == "waiting":
+                return usage_of(found, kind)
+        if await self._create(scope, kind):
+            return usage_of(None, kind)
+        return await self.read(scope, kind, Priority.HOLDER)
 
     async def take(
         self, scope: str, kind: Kind, slots: int, holder: UUID, priority: Priority = Priority.LEASE
     ) -> Grant | None:
         """`holder` names no other lease of this limit. By it, a lease whose id is lost is found."""
         name = limit_name(scope, kind)
-        if name not in self._known:
+        if not self._exists.get(name):
             await self.read(scope, kind, priority)
             priority = Priority.HOLDER
-        if name not in self._known:
+        if not self._exists.get(name):
             await self._create(scope, kind)
         body = {"names": [name], "slots": slots, "lease_duration": LEASE_SECONDS}
         body["holder"] = {"type": "task_run", "id": str(holder)}
         try:
             path = f"{LIMITS_PATH}/increment-with-lease"
-            answer = await self._ask(
-                "POST", path, body, priority=priority, expect=_REFUSED, only_once=True
+            granted = await self.channel.fetch(
+                _GRANTED, "POST", path, body, priority=priority, expect=REFUSED, only_once=True
             )
         except AnswerLost:
             if kind != "waiting":  # which shuts nobody out
-                await self._revoke(name, holder)
+                await self._revoke(scope, kind, holder)
             return None
-        if not answer.is_success:
+        if not granted:
             return None
-        granted = answer.json()
-        if not granted["limits"]:  # it has been deleted, and a missing limit grants anything
-            self._known.pop(name, None)
+        if not granted.limits:  # it has been deleted, and a missing limit grants anything
+            self._exists.pop(name, None)
             return await self.take(scope, kind, slots, holder)
-        limit = granted["limits"][0]
-        is_active = limit.get("active", True)
-        return Grant(granted["lease_id"], limit["limit"] if is_active else DEFAULT_SIZES[kind])
+        size = granted.limits[0]
+        return Grant(str(granted.lease_id), size.limit if size.active else DEFAULT_SIZES[kind])
 
     async def renew(self, lease_id: str) -> bool:
+        """It waits for no other request. The server needs no database for it, so none clashes."""
         path, body = f"{LIMITS_PATH}/leases/{lease_id}/renew", {"lease_duration": LEASE_SECONDS}
-        return (await self._ask("POST", path, body, expect=[HTTPStatus.GONE])).is_success
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RENEWAL_SECONDS):
+                answer = await self._ask("POST", path, body, None, expect=[HTTPStatus.GONE])
+                return answer.is_success
+        raise Unreachable("the Prefect server did not renew a lease in time")
 
     async def give_back(self, lease_id: str) -> None:
-        await self._ask("POST", f"{LIMITS_PATH}/decrement-with-lease", {"lease_id": lease_id})
+        await self._decrement(f"{LIMITS_PATH}/decrement-with-lease", {"lease_id": lease_id})
+
+    async def holders(self, scope: str, kind: Kind) -> list[UUID]:
+        """The holder of each lease on the parallel or the exclusive limit."""
+        path = f"/concurrency_limits/tag/{quote(tag(scope, exclusive=kind == 'exclusive'))}"
+        found = await self.channel.fetch(
+            _TAG_LIMIT, "GET", path, priority=Priority.LEASE, expect=_MISSING
+        )
+        return found.active_slots if found else []
+
+    async def reclaim(self, scope: str) -> None:
+        """Give back the leases of this machine's processes that have died.
+
+        Several waiters may try at once. The server lets only one make a limit of some name, and
+        that one does it. Once it is done, the lease is gone and a further try does nothing.
+        """
+        await asyncio.sleep(_LAST_REQUEST_SECONDS)
+        for kind in TAGGED:
+            for holder in filter(has_died, await self.holders(scope, kind)):
+                lock = {"name": f"toolsched-reclaim:{holder}", "limit": 0}
+                made = await self._ask(
+                    "POST", f"{LIMITS_PATH}/", lock, expect=[HTTPStatus.CONFLICT]
+                )
+                if made.is_success and await self._revoke(scope, kind, holder):
+                    await self._ask("DELETE", _path(str(lock["name"])), expect=_MISSING)
 
     async def resize(self, scope: str, kind: Kind, limit: int) -> None:
         await self.read(scope, kind)
-        await self._ask("PATCH", self._path(scope, kind), {"limit": limit})
+        await self._ask("PATCH", _path(limit_name(scope, kind)), {"limit": limit})
 
     async def free(self, scope: str, kind: Kind) -> None:
         """Empty a limit. A holder that is alive learns of it at its next renewal."""
@@ -111,42 +191,50 @@ class Limits:
             # Otherwise the leases would take back other holders' slots when they expire.
             name = quote(tag(scope, exclusive=kind == "exclusive"))
             await self._ask("POST", f"/concurrency_limits/tag/{name}/reset", {})
-        await self._ask(
-            "PATCH", self._path(scope, kind), {"active_slots": 0}, expect=[HTTPStatus.NOT_FOUND]
-        )
+        path = _path(limit_name(scope, kind))
+        await self._ask("PATCH", path, {"active_slots": 0}, expect=_MISSING)
 
-    async def _revoke(self, name: str, holder: UUID) -> None:
-        """Or the scope would stay shut until the lease expired, with nobody in it."""
-        path = "/concurrency_limits/decrement"
-        body = {"names": [name.removeprefix("tag:")], "task_run_id": str(holder)}
-        self._outbox.post(path, body)  # again later, as the server may not have got to it yet
-        await self._ask("POST", path, body)
+    async def _revoke(self, scope: str, kind: Kind, holder: UUID) -> bool:
+        """Give back the holder's lease, if it has one, without knowing the lease's id."""
+        body = {"names": [tag(scope, exclusive=kind == "exclusive")], "task_run_id": str(holder)}
+        return await self._decrement("/concurrency_limits/decrement", body)
+
+    async def _decrement(self, path: str, body: dict[str, Any]) -> bool:
+        """Says whether the server answered. If it did not, the lease is left to expire.
+
+        The server frees the slots before it forgets the lease, so a second request that met the
+        first would free another holder's.
+        """
+        with suppress(AnswerLost):
+            await self.channel.request("POST", path, body, priority=Priority.HOLDER, only_once=True)
+            return True
+        return False
 
     async def _create(self, scope: str, kind: Kind) -> bool:
         body = {"name": limit_name(scope, kind), "limit": DEFAULT_SIZES[kind]}
         answer = await self._ask("POST", f"{LIMITS_PATH}/", body, expect=[HTTPStatus.CONFLICT])
-        self._remember(scope, kind)
+        self._remember(limit_name(scope, kind))
+        for other in TAGGED if answer.is_success and kind in TAGGED else ():
+            self._exists.setdefault(limit_name(scope, other), False)
         return answer.is_success
 
-    def _remember(self, scope: str, kind: Kind) -> None:
-        self._known[name := limit_name(scope, kind)] = None
-        self._known.move_to_end(name)
-        if len(self._known) > _MOST_KNOWN:
-            self._known.popitem(last=False)
-
-    def _path(self, scope: str, kind: Kind) -> str:
-        return f"{LIMITS_PATH}/{quote(limit_name(scope, kind), safe=':@')}"
+    def _remember(self, name: str) -> None:
+        self._exists[name] = True
+        self._exists.move_to_end(name)
+        while len(self._exists) > _MOST_KNOWN:
+            self._exists.popitem(last=False)
 
     async def _ask(
         self,
         method: str,
         path: str,
         body: Any = None,
+        priority: Priority | None = Priority.HOLDER,
         *,
-        priority: Priority = Priority.HOLDER,
         expect: Collection[int] = (),
-        only_once: bool = False,
     ) -> httpx.Response:
-        return await self._channel.request(
-            method, path, body, priority=priority, expect=expect, only_once=only_once
-        )
+        return await self.channel.request(method, path, body, priority=priority, expect=expect)
+
+
+def _path(name: str) -> str:
+    return f"{LIMITS_PATH}/{quote(name, safe=':@')}"

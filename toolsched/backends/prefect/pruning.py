@@ -10,16 +10,15 @@ import logging
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from http import HTTPStatus
-from urllib.parse import quote
-from uuid import uuid4
 
-from toolsched.backends.prefect.limits import LIMITS_PATH, limit_name
+from toolsched.backends.prefect.limits import LIMITS_PATH, ServerLimit, limit_name
 from toolsched.backends.prefect.request_queue import Priority
-from toolsched.backends.prefect.scopes import Limit, all_scopes
+from toolsched.backends.prefect.scopes import all_scopes
 from toolsched.backends.prefect.server import Server, configured_url, connect
 from toolsched.core.errors import ServerError
 from toolsched.core.leases import DEFAULT_SIZES, LEASE_SECONDS, Kind
 from toolsched.localserver import control
+from toolsched.processes import signed_id
 from toolsched.settings import Settings
 
 
@@ -43,7 +42,7 @@ def prune_limits(settings: Settings, age: timedelta, *, dry_run: bool = False) -
     return removed
 
 
-def expendable(limits: dict[Kind, Limit], cutoff: datetime) -> list[Kind]:
+def expendable(limits: dict[Kind, ServerLimit], cutoff: datetime) -> list[Kind]:
     """Of one scope. The server moves `updated` whenever a slot is taken or given back."""
     if any(each.active_slots or each.updated >= cutoff for each in limits.values()):
         return []
@@ -54,12 +53,12 @@ async def remove(server: Server, scope: str, kind: Kind) -> bool:
     """Delete a limit, unless it has come into use or been edited."""
     ask = partial(server.channel.request, priority=Priority.LEASE, expect=[HTTPStatus.NOT_FOUND])
     deadline = asyncio.get_running_loop().time() + LEASE_SECONDS / 2
-    if not (grant := await server.limits.take(scope, kind, DEFAULT_SIZES[kind], uuid4())):
+    if not (grant := await server.limits.take(scope, kind, DEFAULT_SIZES[kind], signed_id())):
         return False
     try:
         async with asyncio.timeout_at(deadline):  # a retry must not outlast the lease
-            found = await ask("GET", f"{LIMITS_PATH}/{quote(limit_name(scope, kind))}")
-            if not (found.is_success and _is_as_made(limit := Limit(**found.json()), kind)):
+            limit = await server.limits.find(limit_name(scope, kind), Priority.LEASE)
+            if not (limit and _is_as_made(limit, kind)):
                 return False
             # By id, as a second try by name could hit its successor.
             await ask("DELETE", f"{LIMITS_PATH}/{limit.id}")
@@ -70,5 +69,5 @@ async def remove(server: Server, scope: str, kind: Kind) -> bool:
         await server.limits.give_back(grant.lease_id)
 
 
-def _is_as_made(limit: Limit, kind: Kind) -> bool:
+def _is_as_made(limit: ServerLimit, kind: Kind) -> bool:
     return limit.limit == DEFAULT_SIZES[kind] and limit.active and not limit.slot_decay_per_second

@@ -10,20 +10,22 @@ import re
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
-from datetime import datetime
 from functools import partial
 from http import HTTPStatus
-from typing import Any
 
 from toolsched.backends.prefect.channel import AnswerLost
-from toolsched.backends.prefect.limits import LIMITS_PATH
+from toolsched.backends.prefect.declared_rates import declare
+from toolsched.backends.prefect.limits import LIMITS_PATH, REFUSED, ServerLimit
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.server import Server
 from toolsched.runtime.protocols import RateStatus
 from toolsched.values.text import utf8
 
-_REFUSED = (422, 423)  # it has no slots or no decay; its slots are taken
 _SOONEST = 0.02
+_DECLARE_SECONDS = 60
+
+# For each rate, the limit's id and decay that it has let stand, and until when.
+_let_stand: dict["ServerRate", tuple[str, float, float]] = {}
 
 
 def rate_limit_name(tool: str) -> str:
@@ -34,7 +36,7 @@ def rate_limit_name(tool: str) -> str:
 
 @dataclass(frozen=True)
 class ServerRate:
-    """A `RateLimit`. `per_second` only makes a missing limit: one that exists is the operator's."""
+    """A `RateLimit`. `per_second` is the limit's rate, unless an operator has edited that."""
 
     server: Server
     name: str
@@ -47,14 +49,29 @@ class ServerRate:
         return self.server.start(self._take())
 
     async def _look(self) -> RateStatus:
-        ask = partial(self.server.channel.request, priority=Priority.LEASE)
-        path = f"{LIMITS_PATH}/{self.name}"
-        found = await ask("GET", path, expect=[HTTPStatus.NOT_FOUND])
-        if found.status_code == HTTPStatus.NOT_FOUND:
+        channel, limits = self.server.channel, self.server.limits
+        while not (limit := await limits.find(self.name, Priority.LEASE)):
             body = {"name": self.name, "limit": 1, "slot_decay_per_second": self.per_second}
-            await ask("POST", f"{LIMITS_PATH}/", body, expect=[HTTPStatus.CONFLICT])
-            found = await ask("GET", path)
-        return _status(found.json())
+            path, made_by_another = f"{LIMITS_PATH}/", [HTTPStatus.CONFLICT]
+            await channel.request(
+                "POST", path, body, priority=Priority.LEASE, expect=made_by_another
+            )
+        if self._should_declare(limit):
+            found = limit.slot_decay_per_second
+            if await declare(channel, limit, self.per_second):
+                limit.slot_decay_per_second = self.per_second
+            # While two versions of the code run, the slower rate holds: the faster one is declared
+            # again only after a while, and the slower one at once.
+            stands = min(found, limit.slot_decay_per_second)
+            _let_stand[self] = limit.id, stands, time.monotonic() + _DECLARE_SECONDS
+        return _status(limit)
+
+    def _should_declare(self, limit: ServerLimit) -> bool:
+        id_, stands, until = _let_stand.get(self, ("", 0, 0))
+        if id_ != limit.id:
+            return True
+        decay = limit.slot_decay_per_second
+        return decay != self.per_second and (decay != stands or time.monotonic() > until)
 
     async def _take(self) -> RateStatus:
         status = await self._look()
@@ -63,20 +80,20 @@ class ServerRate:
         body = {"names": [self.name], "slots": 1, "mode": "rate_limit"}
         ask = partial(self.server.channel.request, priority=Priority.LEASE, only_once=True)
         try:
-            answer = await ask("POST", f"{LIMITS_PATH}/increment", body, expect=_REFUSED)
+            answer = await ask("POST", f"{LIMITS_PATH}/increment", body, expect=REFUSED)
         except AnswerLost:
             return RateStatus(False, _SOONEST)
         return status if answer.is_success else RateStatus(False, _SOONEST)
 
 
-def _status(limit: dict[str, Any]) -> RateStatus:
-    if not limit["active"]:  # an operator has switched it off
+def _status(limit: ServerLimit) -> RateStatus:
+    if not limit.active:  # an operator has switched it off
         return RateStatus(True, 0)
-    if not (limit["slot_decay_per_second"] and limit["limit"]):  # or has stopped the tool
+    if not (limit.slot_decay_per_second and limit.limit):  # or has stopped the tool
         return RateStatus(False, math.inf)
-    interval, free = 1 / limit["slot_decay_per_second"], limit["limit"] - limit["active_slots"]
+    interval, free = 1 / limit.slot_decay_per_second, limit.limit - limit.active_slots
     if free > 0:
         return RateStatus(True, interval if free == 1 else 0)
     # The server's clock may differ from this one, so it is trusted only within the interval.
-    left = datetime.fromisoformat(limit["updated"]).timestamp() + interval - time.time()
+    left = limit.updated.timestamp() + interval - time.time()
     return RateStatus(False, max(min(left, interval), interval / 10, _SOONEST))

@@ -6,14 +6,17 @@ grows slowly while requests queue and succeed, and falls back at the first sign 
 """
 
 import asyncio
+import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from enum import IntEnum
 
 _WIDEST = 4
 _WIDEN_AFTER = 100
+_LONG_WAIT_SECONDS = 0.1
+_BACKLOG_SECONDS = 1
 
 
 class Priority(IntEnum):
@@ -31,25 +34,39 @@ _SECONDS_WITHOUT_A_TURN = {Priority.LEASE: 0.25, Priority.START: 0.5, Priority.R
 
 
 class RequestQueue:
+    """Requests waiting for their turn, in order of priority and then of arrival."""
+
     def __init__(self) -> None:
         self.width = 1
-        self._in_flight = self._successes = 0
+        self._successes = 0
+        self._in_flight = Counter[Priority]()
         self._queues = [deque[asyncio.Future[None]]() for _ in Priority]
         self._passed_over_since = dict.fromkeys(Priority, 0.0)
+        self._pauses = Counter[Priority]()
+        self._backlog_at = -math.inf
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether turns have lately had to wait for each other's requests."""
+        return time.monotonic() - self._backlog_at < _BACKLOG_SECONDS
 
     @asynccontextmanager
-    async def take(self, priority: Priority) -> AsyncIterator[None]:
+    async def take(self, priority: Priority, *, is_retry: bool = False) -> AsyncIterator[None]:
+        """Wait for a turn, and keep it for the block. A retry keeps its place at the front."""
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        if not self._queues[priority]:
-            self._passed_over_since[priority] = time.monotonic()
-        self._queues[priority].append(turn)
+        queue, began = self._queues[priority], time.monotonic()
+        if not queue:
+            self._passed_over_since[priority] = began
+        queue.insert(0 if is_retry else len(queue), turn)
         self._hand_out()
         try:
             await turn
+            if priority is Priority.LEASE and time.monotonic() - began > _LONG_WAIT_SECONDS:
+                self._backlog_at = time.monotonic()
             yield
         finally:
             if not turn.cancelled():
-                self._in_flight -= 1
+                self._in_flight[priority] -= 1
                 # Soon, and not now: a protocol's next request may outrank what is waiting.
                 turn.get_loop().call_soon(self._hand_out)
 
@@ -58,17 +75,29 @@ class RequestQueue:
         if self._successes >= _WIDEN_AFTER:
             self.width, self._successes = min(self.width + 1, _WIDEST), 0
 
-    def clashed(self) -> None:
+    def pause(self, priority: Priority, seconds: float) -> None:
+        """After a setback, hold back the requests of this priority and of lower ones."""
         self.width, self._successes = 1, 0
+        self._pauses[priority] += 1
+        asyncio.get_running_loop().call_later(seconds, self._resume, priority)
+
+    def _resume(self, priority: Priority) -> None:
+        self._pauses[priority] -= 1
+        self._hand_out()
 
     def _hand_out(self) -> None:
-        while self._in_flight < self.width and (
-            waiting := [p for p in Priority if self._queues[p]]
-        ):
+        while ready := [p for p in Priority if self._queues[p] and self._may_go(p)]:
             now, since = time.monotonic(), self._passed_over_since
-            overdue = (p for p in waiting[1:] if now - since[p] > _SECONDS_WITHOUT_A_TURN[p])
-            priority = next(overdue, waiting[0])
+            overdue = (p for p in ready[1:] if now - since[p] > _SECONDS_WITHOUT_A_TURN[p])
+            priority = next(overdue, ready[0])
             since[priority], turn = now, self._queues[priority].popleft()
             if not turn.done():
-                self._in_flight += 1
+                self._in_flight[priority] += 1
                 turn.set_result(None)
+
+    def _may_go(self, priority: Priority) -> bool:
+        if any(self._pauses[each] for each in Priority if each <= priority):
+            return False
+        # A record that the server is slow to take holds up only other records.
+        ignored = 0 if priority is Priority.RECORD else self._in_flight[Priority.RECORD]
+        return self._in_flight.total() - ignored < self.width

@@ -3,37 +3,18 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from datetime import datetime
-from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from toolsched.backends.prefect.limits import parse_name, tag
+from toolsched.backends.prefect.limits import TAGGED, ServerLimit, parse_name, tag
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.server import Server
-from toolsched.core.leases import Kind, Usage
+from toolsched.core.leases import Kind
 
 _RECORDING_SECONDS = 2  # a task run reaches the server some time after its lease
 _RUNNING: dict[str, Any] = {"state": {"type": {"any_": ["RUNNING"]}}}
 _OPEN = {"state": {"type": {"any_": ["RUNNING", "PAUSED", "CANCELLING"]}}}
-
-
-class Limit(BaseModel):
-    """As the server has it."""
-
-    id: str
-    name: str
-    limit: int
-    active_slots: int
-    active: bool
-    slot_decay_per_second: float
-    updated: datetime
-
-    @property
-    def usage(self) -> Usage:
-        return Usage(self.limit, self.active_slots, self.active)
 
 
 class Holder(BaseModel):
@@ -50,14 +31,14 @@ class Holders(BaseModel):
     runs: list[Holder] = []
 
 
-Scopes = dict[str, dict[Kind, Limit]]
+Scopes = dict[str, dict[Kind, ServerLimit]]
 
 
 async def all_scopes(server: Server) -> Scopes:
     scopes: Scopes = defaultdict(dict)
     async for each in _pages(server, "/v2/concurrency_limits/filter", {}):
         if parsed := parse_name(each["name"]):
-            scopes[parsed[0]][parsed[1]] = Limit.model_validate(each)
+            scopes[parsed[0]][parsed[1]] = ServerLimit.model_validate(each)
     return dict(sorted(scopes.items()))
 
 
@@ -77,12 +58,9 @@ async def _look(server: Server, scope: str) -> Holders:
     """
     askers: list[str] = []
     calls = defaultdict[str, list[str]](list)
-    for each in (tag(scope, exclusive=True), tag(scope, exclusive=False)):
-        path = f"/concurrency_limits/tag/{quote(each)}"
-        limit = await server.channel.request(
-            "GET", path, priority=Priority.START, expect=[HTTPStatus.NOT_FOUND]
-        )
-        askers += limit.json()["active_slots"] if limit.is_success else []
+    for kind in TAGGED:
+        askers += map(str, await server.limits.holders(scope, kind))
+        each = tag(scope, exclusive=kind == "exclusive")
         running = {"task_runs": _RUNNING | {"tags": {"all_": [each]}}, "flow_runs": _OPEN}
         async for task in _pages(server, "/task_runs/filter", running):
             calls[task["flow_run_id"]].append(task["name"])

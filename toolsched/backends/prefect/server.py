@@ -30,12 +30,13 @@ from prefect.settings import (
 )
 
 from toolsched.backends.prefect import ad_hoc, spool
-from toolsched.backends.prefect.channel import TIMEOUT, Channel, Unreachable
+from toolsched.backends.prefect.channel import TIMEOUT, Channel, Unreachable, drop_failed_connection
 from toolsched.backends.prefect.delivery import Delivery
 from toolsched.backends.prefect.internals import clients
 from toolsched.backends.prefect.keeper import LeaseKeeper
-from toolsched.backends.prefect.limits import Limits
+from toolsched.backends.prefect.limits import ScopeLimits
 from toolsched.backends.prefect.outbox import Outbox
+from toolsched.backends.prefect.poller import LimitPoller
 from toolsched.backends.prefect.quota import Quota
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.watch import Watch
@@ -98,7 +99,10 @@ class Server:
         settings = self._task_settings.copy_with_update({PREFECT_CLIENT_MAX_RETRIES: 0})
         self._context = contextvars.Context()
         self._context.run(SettingsContext(profile=self._profile, settings=settings).__enter__)
-        client = self._context.run(clients.new_client, PrefectClient, api_url, timeout=TIMEOUT)
+        hooks = {"response": [drop_failed_connection]}
+        client = self._context.run(
+            clients.new_client, PrefectClient, api_url, timeout=TIMEOUT, event_hooks=hooks
+        )
         self.channel = Channel(client, self.address)
         delivery = Delivery(self.channel, self._create_own_flow_run, self.run_url)
         # The local server keeps its database when its port changes.
@@ -107,7 +111,8 @@ class Server:
         self.outbox = Outbox(delivery, unsent, self.check, self.start)
         self.watch = Watch(self.channel, self.start)
         self.waits_shown = Quota(per_second=5, at_once=25)  # waits are most when it is busiest
-        self.limits = Limits(self.channel, self.outbox)
+        self.limits = ScopeLimits(self.channel)
+        self._poller = LimitPoller(self.limits)
         self._lock = threading.Lock()
         self._keepers: WeakValueDictionary[str, LeaseKeeper] = WeakValueDictionary()
         self._flows: dict[str, tuple[float, asyncio.Task[_Fields]]] = {}
@@ -154,7 +159,9 @@ class Server:
 
     def keeper(self, scope: str) -> LeaseKeeper:
         with self._lock:
-            keeper = self._keepers.get(scope) or LeaseKeeper(scope, self.limits, self.start)
+            keeper = self._keepers.get(scope) or LeaseKeeper(
+                scope, self.limits, self._poller, self.start
+            )
             self._keepers[scope] = keeper
         return keeper
 
@@ -290,6 +297,12 @@ class Server:
                 break
         self.outbox.failed(Unreachable(f"the Prefect server at {self.address} is behind"))
 
+    def release_leases(self) -> None:
+        """Give back the leases that only linger, and wait for that for a bounded time."""
+        with self._lock:
+            keepers = [] if self.channel.fault else list(self._keepers.values())
+        wait([keeper.release() for keeper in keepers], _EXIT_SECONDS)
+
     def wind_up(self) -> None:
         """The process is ending. Slots go last, as a tool's thread may write until the end."""
         self.wait_for_records()
@@ -313,6 +326,7 @@ clear_after_fork(_servers)  # on a shared connection, one would get the other's 
 
 def wait_for_records() -> None:
     for server in list(_servers.values()):
+        server.release_leases()  # first, as another process may be waiting
         server.wait_for_records()
 
 

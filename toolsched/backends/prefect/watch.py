@@ -1,9 +1,8 @@
 """The watch: finds what has been done to any of the process's open runs, and keeps them alive.
 
-No worker does that for a flow run of ours. While nothing changes, it takes at most two requests a
-second for any number of runs, and they wait for no other. Each second it counts the runs that
-should be running. In turn with that, it counts those in another state, or sends the heartbeats that
-are due. Only a count that is off makes it read any run. It also keeps a local server from idling.
+No worker does that for a flow run of ours. It counts the runs that should be running, in one
+request for any number of them, and every other time also those in one other state. Only a count
+that is off makes it read any run. It also keeps a local server from idling.
 """
 
 import heapq
@@ -14,16 +13,23 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, TypeAdapter
 
 from toolsched.backends.prefect import liveness
 from toolsched.backends.prefect.channel import Channel
 from toolsched.core.errors import ServerError
-from toolsched.threads import new_future, wait_done
+from toolsched.threads import new_future, supervised, wait_done
+
+T = TypeVar("T")
 
 _SECONDS = 1.0
+_IDLE_SECONDS = 2.0
+_IDLE_AFTER = 10.0  # seconds without a record of any call
 _FEW = 25  # runs, which are read sooner than searched
 _MOST_BEATS = 500
 
@@ -39,7 +45,17 @@ class _Run:
     heard_of: float = field(default_factory=time.monotonic)  # by the server
 
 
+class _FlowRun(BaseModel):
+    id: str
+    state: dict[str, Any] | None
+
+
+_COUNT, _FLOW_RUNS = TypeAdapter(int), TypeAdapter(list[_FlowRun])
+
+
 class Watch:
+    """Its requests wait for no other. It has tasks on the channel's loop while any run is open."""
+
     def __init__(
         self, channel: Channel, start: Callable[[Coroutine[Any, Any, None]], object]
     ) -> None:
@@ -53,7 +69,8 @@ class Watch:
         with self._lock:
             if not self._runs:
                 self._is_over = new_future()
-                self._start(self._keep(self._is_over))
+                self._start(supervised("The watch of runs", partial(self._keep, self._is_over)))
+                self._start(supervised("The heartbeat", partial(self._keep_alive, self._is_over)))
             self._runs[flow_run_id] = _Run(listener, deployment_id)
 
     def remove(self, flow_run_id: str) -> None:
@@ -63,31 +80,38 @@ class Watch:
 
     async def _keep(self, is_over: Future[None]) -> None:
         for turn in count():
-            if await wait_done(is_over, _SECONDS):
+            is_idle = time.monotonic() - self._channel.recorded_at > _IDLE_AFTER
+            if await wait_done(is_over, _IDLE_SECONDS if is_idle else _SECONDS):
                 return
-            with self._lock:
-                runs = dict(self._runs)
             by_type = defaultdict[str, list[str]](list)
-            for id_, run in runs.items():
+            for id_, run in self._open_runs():
                 by_type[run.state_type].append(id_)
             with suppress(ServerError):
                 await self._check(by_type.pop("RUNNING", []), "RUNNING")
-                if turn % 2:
-                    await self._beat(runs)
-                elif others := sorted(by_type):
+                if turn % 2 == 0 and (others := sorted(by_type)):
                     state_type = others[turn // 2 % len(others)]
                     await self._check(by_type[state_type], state_type)
 
+    async def _keep_alive(self, is_over: Future[None]) -> None:
+        """Apart from the watch proper, as a server may throttle events and nothing else."""
+        while not await wait_done(is_over, _IDLE_SECONDS):
+            with suppress(ServerError):
+                await self._beat()
+
+    def _open_runs(self) -> list[tuple[str, _Run]]:
+        with self._lock:
+            return list(self._runs.items())
+
     async def _check(self, ids: list[str], state_type: str) -> None:
         as_known = {"id": {"any_": ids}, "state": {"type": {"any_": [state_type]}}}
-        if not ids or await self._ask("/flow_runs/count", {"flow_runs": as_known}) == len(ids):
+        if not ids or await self._search(_COUNT, "/flow_runs/count", as_known) == len(ids):
             return
         if len(ids) > _FEW:
             await self._check(ids[: len(ids) // 2], state_type)
             await self._check(ids[len(ids) // 2 :], state_type)
             return
-        found = await self._ask("/flow_runs/filter", {"flow_runs": {"id": {"any_": ids}}})
-        states = {each["id"]: each["state"] for each in found}
+        found = await self._search(_FLOW_RUNS, "/flow_runs/filter", {"id": {"any_": ids}})
+        states = {each.id: each.state for each in found or ()}
         for id_ in ids:
             if not (run := self._runs.get(id_)):
                 continue
@@ -106,18 +130,20 @@ class Watch:
         )
         return answer.status_code == HTTPStatus.NOT_FOUND
 
-    async def _beat(self, runs: dict[str, _Run]) -> None:
+    async def _beat(self) -> None:
+        """Once one heartbeat is due, those that are half due go with it."""
         now = time.monotonic()
-        quietest = heapq.nsmallest(_MOST_BEATS, runs.items(), key=lambda each: each[1].heard_of)
-        due = [
-            (run, liveness.heartbeat(id_, run.deployment_id))
-            for id_, run in quietest
-            if run.deployment_id and now - run.heard_of >= liveness.BEAT_SECONDS
+        silent = [
+            (run.heard_of, id_, run.deployment_id, run)
+            for id_, run in self._open_runs()
+            if run.deployment_id and now - run.heard_of >= liveness.BEAT_SECONDS / 2
         ]
-        if due:
-            await self._channel.request("POST", "/events", [beat for _, beat in due], priority=None)
-        for run, _ in due:
-            run.heard_of = now
+        due = heapq.nsmallest(_MOST_BEATS, silent)
+        if due and now - due[0][0] >= liveness.BEAT_SECONDS:
+            beats = [liveness.heartbeat(id_, deployment_id) for _, id_, deployment_id, _ in due]
+            await self._channel.request("POST", "/events", beats, priority=None)
+            for *_, run in due:
+                run.heard_of = now
 
-    async def _ask(self, path: str, body: dict[str, Any]) -> Any:
-        return (await self._channel.request("POST", path, body, priority=None)).json()
+    async def _search(self, shape: TypeAdapter[T], path: str, which: dict[str, Any]) -> T | None:
+        return await self._channel.fetch(shape, "POST", path, {"flow_runs": which}, priority=None)
