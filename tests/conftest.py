@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support import machine
 from tests.support.prefect_api import Api, Backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -69,6 +70,12 @@ def pytest_configure(config):
 
     if not kept:
         config.add_cleanup(clean_up)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # first, so that no test's timeout counts the wait
+def pytest_runtest_protocol():
+    with machine.shared():
+        return (yield)
 
 
 def pytest_collection_finish():

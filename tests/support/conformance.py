@@ -7,13 +7,14 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
+from tests.support.machine import quiet
 from tests.support.programs import require
 
 LEGACY, MODERN = ERAS = "2025-11-25", "2026-07-28"
 
 # These allow a server 0.8 to 2 s for some answer, whatever `--timeout` says, and a busy machine
-# can take longer. So one of them is missed only if it fails in each of several tries.
-_HURRIED, _TRIES = ("server-stateless", "server-sse-multiple-streams"), 5
+# can take longer. So they are scored by a run of their own, while no other test runs.
+_HURRIED = {"server-stateless", "server-sse-multiple-streams"}
 
 
 def conformance(side, era, *options):
@@ -33,9 +34,9 @@ def conformance(side, era, *options):
             suite = subprocess.run(command, capture_output=True, encoding="utf-8")
             return {name: _failures(Path(folder), prefix + name, suite) for name in names}
 
-    outcomes = run(scored, "--requirements", era)
-    for name in _HURRIED * (_TRIES - 1):
-        if outcomes.get(name):
+    outcomes = run(set(scored) - _HURRIED, "--requirements", era)
+    for name in _HURRIED.intersection(scored):
+        with quiet():
             outcomes |= run([name], "--scenario", name, "--spec-version", era)
     return outcomes
 
