@@ -11,25 +11,40 @@ from hypothesis import strategies as st
 from toolsched import Call, Hints, Tool
 from toolsched.core.admission import Admission, Phase
 from toolsched.core.arbiter import Arbiter
+from toolsched.core.claims import ALL_BUT_NAMED, Reach
 from toolsched.core.edges import Edges
 from toolsched.core.graph import link_strictly
 from toolsched.tools.toolbox import Toolbox
 
 FILES = ["/x/a", "/x/b", "/x/d/e", "/y"]
-PLACES = [*FILES, "/x", "/x/d"]
+PATHS = [*FILES, "/x", "/x/d"]
+NAMES = ["crm", "mail"]
+# A claim on a name touches that resource, and also a part of what any server may touch.
+SHARED = [*PATHS, "crm/claimed", "mail/claimed"]
+PLACES = [*SHARED, *NAMES]
+REACHES = {"plain": PLACES, "served": SHARED, "crm": ["crm"], "mail": ["mail"]}
 
 
 def claim(name):
-    return lambda arguments: map(Path, arguments[name])
+    return lambda arguments: [Path(each) if each in PATHS else each for each in arguments[name]]
 
 
 def body(reads=(), writes=()):
     raise AssertionError("the test plays the tools")
 
 
+def served(name, reach):
+    tool = Tool(fn=body, name=name)
+    tool.reach = reach
+    return tool
+
+
 TOOLBOX = Toolbox(
     [
         Tool(fn=body, name="plain"),
+        served("served", ALL_BUT_NAMED),
+        served("crm", Reach.only("crm")),
+        served("mail", Reach.only("mail")),
         Tool(fn=body, name="reader", reads=claim("reads"), hints=Hints(read_only=True)),
         Tool(fn=body, name="writer", reads=claim("reads"), writes=claim("writes")),
     ],
@@ -47,11 +62,13 @@ class Step:
     reads: set
     writes: set
     is_barrier: bool
+    is_confined: bool
 
     def conflicts_with(self, other):
         mine, theirs = self.reads | self.writes, other.reads | other.writes
         overlap = self.writes & theirs or other.writes & mine
-        return bool(overlap) or self.is_barrier or other.is_barrier
+        has_barrier = self.is_barrier or other.is_barrier
+        return bool(overlap) or (has_barrier and not (self.is_confined or other.is_confined))
 
 
 def covered(places):
@@ -63,14 +80,14 @@ def covered(places):
 def batches(draw):
     size = draw(st.integers(1, 12))
     ranks = draw(st.permutations(range(size)))  # dependencies point down in rank, so no cycle
-    maybe, places = st.sampled_from([None, None, True, False]), st.sampled_from(PLACES)
+    maybe, places = st.sampled_from([None, None, True, False]), st.sampled_from(PATHS + NAMES)
     steps = []
     for position, rank in enumerate(ranks):
         lower = [str(other) for other in range(size) if ranks[other] < rank]
-        name = draw(st.sampled_from(["plain", "plain", "reader", "writer", "writer"]))
+        name = draw(st.sampled_from([*REACHES, "plain", "reader", "writer", "writer"]))
         arguments = {key: draw(st.lists(places, max_size=2)) for key in ("reads", "writes")}
         hints = Hints()
-        if name == "plain":
+        if name in REACHES:
             destructive = draw(st.sampled_from([None, None, None, False, True]))
             hints = Hints(read_only=draw(maybe), idempotent=draw(maybe), destructive=destructive)
         call = Call(
@@ -82,12 +99,14 @@ def batches(draw):
             stop_after=draw(st.integers(0, 11)) == 11,
         )
         overlaps = hints.read_only if hints.idempotent is None else hints.idempotent
-        is_barrier = call.stop_after or (name == "plain" and (hints.destructive or not overlaps))
-        reads = set(PLACES) if name == "plain" else covered(arguments["reads"])
+        reach = set(PLACES if call.stop_after else REACHES.get(name, ()))
+        writes_all = call.stop_after or (name in REACHES and (hints.destructive or not overlaps))
+        reads = reach or covered(arguments["reads"])
         writes = covered(arguments["writes"]) if name == "writer" else set()
-        if is_barrier:
-            reads = writes = set(PLACES)
-        steps.append(Step(call, draw(st.booleans()), reads, writes, bool(is_barrier)))
+        is_confined = len(reach) == 1
+        is_barrier = bool(writes_all) and not is_confined
+        writes = reach if writes_all else writes
+        steps.append(Step(call, draw(st.booleans()), reads, writes, is_barrier, is_confined))
     return steps
 
 

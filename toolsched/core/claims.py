@@ -6,14 +6,20 @@ a parallel call without claims reads the root and an exclusive one writes it.
 Conflicts are found as databases find them, with intention locks. A call locks each key it
 touches, and marks each key above it. Two calls conflict exactly when they lock or mark one key in
 modes that clash, so no two calls ever need to be compared.
+
+The resources that MCP servers are confined to have a second root, `NAMED`. A call to such a server
+marks that in place of the first, so a call to another server may lock all of the first tree and
+not meet it. A local tool without claims could touch anything, and locks both roots.
 """
 
 from collections.abc import Iterable
 from enum import IntEnum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 Key = tuple[str, ...]
 ROOT: Key = ()
+NAMED: Key = ("a named resource",)
 
 # A key costs the square of its depth in marks. A deeper one stands for its ancestor at this depth,
 # which covers it: a false conflict only costs time.
@@ -38,22 +44,25 @@ _CLASHES = {
 
 
 class Access:
-    """The resources of one call."""
+    """The resources of one call, and the root under which it marks them."""
 
-    def __init__(self, reads: Iterable[Key] = (), writes: Iterable[Key] = ()) -> None:
+    def __init__(
+        self, reads: Iterable[Key] = (), writes: Iterable[Key] = (), root: Key = ROOT
+    ) -> None:
+        self.root = root
         self.reads = tuple(key[:_DEEPEST] for key in reads)
         self.writes = tuple(key[:_DEEPEST] for key in writes)
 
     @cached_property
     def locks(self) -> tuple[Lock, ...]:
         """What the call holds. Even one that touches nothing is held back by a barrier."""
-        locks = [(ROOT, Mode.READ_BELOW)]
+        locks = [(self.root, Mode.READ_BELOW)]
         for keys, mode, above in (
             (self.reads, Mode.READ, Mode.READ_BELOW),
             (self.writes, Mode.WRITE, Mode.WRITE_BELOW),
         ):
             for key in keys:
-                locks += [(key[:depth], above) for depth in range(len(key))]
+                locks += [(key[:depth] or self.root, above) for depth in range(len(key))]
                 locks.append((key, mode))
         return tuple(dict.fromkeys(locks))
 
@@ -65,14 +74,36 @@ class Access:
 
     @property
     def is_barrier(self) -> bool:
+        """Whether the call may change any file, and so what a later call's paths lead to."""
         return ROOT in self.writes
 
     def conflicts_with(self, other: "Access") -> bool:
         return not set(self.locks).isdisjoint(other.clashes)
 
 
-READS_ALL = Access(reads=[ROOT])
-WRITES_ALL = Access(writes=[ROOT])
+class Reach(NamedTuple):
+    """What a tool's calls touch when they have no claims: as a read, and as a write."""
+
+    read: Access
+    write: Access
+
+    @classmethod
+    def of(cls, *keys: Key, root: Key = ROOT) -> "Reach":
+        return cls(Access(reads=keys, root=root), Access(writes=keys, root=root))
+
+    @classmethod
+    def only(cls, resource: str) -> "Reach":
+        """The key is that of a claim on the same name, so the two conflict."""
+        return cls.of((resource,), root=NAMED)
+
+    @property
+    def is_confined(self) -> bool:
+        return self.write.root == NAMED
+
+
+EVERYTHING = Reach.of(NAMED, ROOT)
+ALL_BUT_NAMED = Reach.of(ROOT)
+READS_ALL, WRITES_ALL = EVERYTHING
 
 
 def show(key: Key) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from toolsched.core.calls import Call, Hints
-from toolsched.core.claims import READS_ALL, WRITES_ALL, Access
+from toolsched.core.claims import EVERYTHING, Access, Reach
 from toolsched.core.errors import ConfigError
 from toolsched.core.hints import Decision, decide, is_repeatable, override
 from toolsched.tools.claims import claimed_keys
@@ -32,6 +32,7 @@ class Traits:
     repeatable: bool
     read_only: bool
     has_claims: bool
+    reach: Reach
     is_provisional: bool = False  # the tool's hints function has yet to see the arguments
 
     @property
@@ -50,7 +51,7 @@ class Traits:
                 return _claimed_access(self.tool, arguments)
             except (Exception, SystemExit):
                 pass  # without claims a call waits for more, which is always safe
-        return WRITES_ALL if self.exclusive else READS_ALL
+        return self.reach.write if self.exclusive else self.reach.read
 
 
 class Toolbox:
@@ -76,7 +77,7 @@ class Toolbox:
         return self._traits(call, tool, declared, is_provisional=bool(hints_function(tool)))
 
     def by_argument(self, call: Call, traits: Traits, checked: dict[str, Any]) -> Traits:
-        """Settle a provisional conduct. If the function gives no hints, the declared ones stand."""
+        """Settle provisional traits. If the function gives no hints, the declared ones stand."""
         tool, hints_of = traits.tool, hints_function(traits.tool)
         assert tool and hints_of
         with suppress(Exception, SystemExit):
@@ -89,7 +90,7 @@ class Toolbox:
         return replace(traits, is_provisional=False)
 
     def foreseen(self, call: Call, *, references: bool) -> Traits:
-        """The conduct of a call that refers to no other, if no hook changes its arguments."""
+        """The traits of a call that refers to no other, if no hook changes its arguments."""
         traits = self.traits(call)
         if traits.tool and traits.is_provisional:
             with suppress(Exception, SystemExit):
@@ -108,13 +109,23 @@ class Toolbox:
 
         writes, reads = (tool.writes, tool.reads) if tool else (None, None)
         has_claims = not (stops or hints.destructive) and bool(writes or reads)
-        if has_claims and writes:
+        reach: Reach = EVERYTHING if stops else getattr(tool, "reach", EVERYTHING)
+        if reach.is_confined:  # its resource stands in for any claims
+            decision, has_claims = decision if decision.parallel and not writes else CLAIMED, False
+        elif has_claims and writes:
             decision = CLAIMED
         elif not decision.parallel and False in (hints.read_only, hints.idempotent):
             has_claims = False  # it says that it writes, and not what
         read_only = decision.parallel and (listed if hints.read_only is None else hints.read_only)
         return Traits(
-            tool, decision, stops, is_repeatable(hints), read_only, has_claims, is_provisional
+            tool,
+            decision,
+            stops,
+            is_repeatable(hints),
+            read_only,
+            has_claims,
+            reach,
+            is_provisional,
         )
 
     def unknown(self, name: str) -> str:
