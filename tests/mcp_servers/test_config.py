@@ -97,19 +97,12 @@ def test_a_server_gets_its_arguments_folder_and_environment_and_no_other_secret(
     ("content", "message"),
     [
         ("", "not valid JSON"),
+        (r'{"s": {"command": "C:\Projects\app"}}', "not valid JSON: Invalid .escape"),
         ('/* a\nb */ {\n"mcpServers": {]', "not valid JSON.* line 3"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
         ("[]", "has no server"),
         ({"globalShortcut": ""}, "has no server"),
-        ({"mcpServers": {"s": ENTRY, "t": {"args": []}}}, "server 't': it needs a \"command\""),
-        ({"mcpServers": {"s": ENTRY | {"args": "-y x"}}}, "server 's': args"),
         ({"mcpServers": [{"name": "s"} | ENTRY]}, "in a list; put each under its name"),
-        ({"context_servers": {"s": {"settings": {}}}}, "If an extension of its editor starts it"),
-        ({"s": ENTRY | {"enabled": "maybe"}}, "server 's': enabled"),
-        ({"s": ENTRY | {"disabledTools": {"a": 1}}}, "disabledTools must be a list of names"),
-        ({"s": ENTRY | {"toolFilter": {"deny": ["a"]}}}, "cannot enforce toolFilter"),
-        ({"s": ENTRY | {"sandboxEnabled": True}}, "cannot enforce sandboxEnabled"),
-        ({"s": ENTRY | {"env": {"K": "{file:absent}"}}}, "cannot read {file:absent}"),
         ({"projects": {"/elsewhere": {"mcpServers": {"s": ENTRY}}}}, "other folders .*elsewhere"),
         ("[mcp_servers.s]", "TOML in a file whose name ends in .toml"),
     ],
@@ -118,6 +111,33 @@ def test_a_server_gets_its_arguments_folder_and_environment_and_no_other_secret(
 def test_a_bad_file_is_refused_with_its_name_and_the_cause(saved, content, message):
     with pytest.raises(ConfigError, match=rf"mcp\.json.*{message}"):
         Scheduler([], mcp=saved(content))
+
+
+@pytest.mark.parametrize(
+    ("entry", "reason"),
+    [
+        ({"args": []}, 'it needs a "command"'),
+        ({"settings": {}}, "If an extension of its editor starts it"),
+        ("npx server", "it must be an object"),
+        (ENTRY | {"args": "-y x"}, "args"),
+        (ENTRY | {"enabled": "maybe"}, "enabled"),
+        (ENTRY | {"disabledTools": {"a": 1}}, "disabledTools must be a list of names"),
+        (ENTRY | {"env": {"K": "{file:absent}"}}, "cannot read {file:absent}"),
+    ],
+    ids=lambda _: "",
+)
+def test_a_bad_entry_costs_only_its_own_server(saved, caplog, entry, reason):
+    servers = read_config(saved({"mcpServers": {"bad": entry, "good": ENTRY}}))
+    assert [name for name, server in servers.items() if server] == ["good"]
+    assert "mcp.json, server 'bad' is left out" in caplog.text
+    assert reason in caplog.text
+
+
+@pytest.mark.parametrize("empty", [[], {}, ""])
+def test_an_empty_value_of_any_kind_is_as_none(caplog, empty):
+    keys = dict.fromkeys(["env", "headers", "args", "cwd", "url", "type", "oauth"], empty)
+    assert read_config({"s": {"command": "a"} | keys}) == read_config({"s": {"command": "a"}})
+    assert not caplog.records
 
 
 def test_codexs_toml_gives_its_servers_variables_and_headers(saved, monkeypatch, caplog):
@@ -177,7 +197,10 @@ def test_each_clients_variables_are_filled_in(saved, monkeypatch, caplog, writte
         ),
         ({"args": ["-c", "echo $HOME"]}, "write ${HOME}"),
         ({"timeout": 5, "headersHelper": "secret.sh"}, "ignored: timeout, headersHelper."),
-        ({"tools": {"purge": {"approval_mode": "prompt"}}}, "ignored: tools.purge."),
+        (
+            {"tool_timeout_sec": 5, "readOnly": False, "allowWrites": True},
+            "ignored: tool_timeout_sec",
+        ),
         ({"oauth": {"audience": "secret"}}, "ignored: oauth.audience."),
     ],
 )
@@ -215,5 +238,7 @@ def test_a_refusal_does_not_quote_the_key_in_a_url(url, inprocess, caplog):
 
 def test_a_key_in_a_header_is_masked_also_where_an_error_escapes_it():
     entry = {"url": "http://127.0.0.1/mcp", "headers": {"X-Api-Key": "hunter2+/=="}}
-    link = HttpClientTransport(read_config({"s": entry})["s"])
-    assert link.explain(OSError("no ?key=hunter2%2B%2F%3D%3D")) == "OSError: no ?key=**********"
+    transport = HttpClientTransport(read_config({"s": entry})["s"])
+    assert (
+        transport.explain(OSError("no ?key=hunter2%2B%2F%3D%3D")) == "OSError: no ?key=**********"
+    )

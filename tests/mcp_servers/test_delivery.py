@@ -102,14 +102,21 @@ def test_a_refused_call_is_an_error_is_not_sent_again_and_costs_no_session(
         ("write", 0, ["ok", "ok"], 2),
     ],
 )
-def test_a_session_forgotten_with_400_is_replaced_without_sending_a_write_again(
-    server, monkeypatch, name, restart_takes, wanted, sent
+@pytest.mark.parametrize("status", [200, 400, 401, 410, 500])
+def test_a_forgotten_session_is_replaced_without_sending_a_write_again(
+    server, monkeypatch, status, name, restart_takes, wanted, sent
 ):
     monkeypatch.setattr(connection, "_FASTEST_RESTART", restart_takes)
     with through(server) as scheduler:
         server.restart()
+        server.forgets_with = status
         assert [one(scheduler, f"s__{name}").status for _ in wanted] == wanted
     assert server.seen.count("tools/call") == sent
+
+
+def test_a_server_that_refuses_the_post_of_a_handshake_is_tried_over_the_older_transport(server):
+    with through(server, "/older") as scheduler:
+        assert one(scheduler, "s__write").value == "done"
 
 
 @pytest.mark.parametrize("status", [200, 400])

@@ -1,5 +1,6 @@
 """Servers that start badly, list badly, die, or will not end."""
 
+import asyncio
 import logging
 import os
 import signal
@@ -23,7 +24,7 @@ def serving(*quirks, **overrides):
     return Scheduler([], mcp={"s": unruly(*quirks)}, mcp_overrides={"s": overrides}, scope=None)
 
 
-@pytest.mark.parametrize("quirk", ["none", "loops", "endless", "noisy", "malformed"])
+@pytest.mark.parametrize("quirk", ["none", "loops", "blank", "endless", "noisy", "malformed"])
 def test_every_page_of_tools_is_listed_once_and_quietly(quirk, caplog):
     with serving(quirk) as scheduler:
         assert list(overlapping(scheduler)) == TOOLS
@@ -179,3 +180,23 @@ def test_cancelling_a_batch_tells_the_server_at_once(tmp_path):
         cancel.set()
         assert statuses(running.result()) == ["interrupted", "skipped"]
         assert one(scheduler, "s__history").value == "cancelled"
+
+
+@pytest.mark.parametrize("how", ["cancel", "end of the loop"])
+def test_a_cancelled_write_holds_though_its_server_answers_others_until_that_ends(tmp_path, how):
+    flag = tmp_path / "flag"
+
+    async def give_up():
+        running = asyncio.create_task(scheduler.aexecute(calls(("s__write", {"path": str(flag)}))))
+        await asyncio.to_thread(eventually, flag.exists)
+        if how == "cancel":
+            running.cancel()
+            await asyncio.wait([running])
+
+    overrides = {"s": {"overtime": 600}}
+    with Scheduler([], mcp={"s": unruly()}, mcp_overrides=overrides, wait_timeout=0.2) as scheduler:
+        pid = one(scheduler, "s__about").value["pid"]
+        asyncio.run(give_up())
+        assert one(scheduler, "s__count").status == "skipped"
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: one(scheduler, "s__count").status == "ok")

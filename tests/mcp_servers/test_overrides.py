@@ -1,13 +1,15 @@
 """Hints and claims from `mcp_overrides`."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.batches import calls
+from tests.support.batches import calls, statuses
 from tests.support.mcp_servers import overlapping, unruly
 from tests.support.programs import toolsched
-from toolsched import ConfigError, Hints, Scheduler
+from tests.support.waiting import eventually
+from toolsched import Call, ConfigError, Hints, Scheduler, Tool
 from toolsched.core.hints import decide, is_repeatable
 from toolsched.mcp.overrides import ToolOverride
 
@@ -33,7 +35,9 @@ def waits(scheduler, *specs):
             False,
             True,
         ),
-        ({"readOnlyHint": True, "destructiveHint": True}, {}, False, False),
+        ({"readOnlyHint": True, "destructiveHint": True}, {}, True, True),
+        ({"readOnlyHint": False, "destructiveHint": True}, {"read_only": True}, True, True),
+        ({"readOnlyHint": True, "destructiveHint": True}, {"read_only": False}, False, False),
         ({"readOnlyHint": True, "idempotentHint": True}, {"read_only": False}, False, False),
         ({"readOnlyHint": True}, {"destructive": True}, False, False),
         ({}, {"read_only": True}, True, True),
@@ -76,9 +80,52 @@ def test_without_a_root_a_relative_path_claims_nothing_and_runs_alone(tmp_path):
     assert found == [[], [], ["0", "1"]]
 
 
+def confined():
+    """The servers `crm` and `twin` touch only the resource "crm". `other` declares nothing."""
+    crm = {"resource": "crm", "tools": {"write": {"destructive": True}}}
+    return Scheduler(
+        [
+            Tool(fn=lambda: None, name="local"),
+            Tool(fn=lambda: None, name="own", writes=lambda: "crm"),
+        ],
+        mcp={name: unruly() for name in ("crm", "twin", "other")},
+        mcp_overrides={"crm": crm, "twin": {"resource": "crm"}},
+    )
+
+
+def test_a_server_with_a_resource_waits_only_for_what_may_touch_that():
+    with confined() as scheduler:
+
+        def last_waits(*names):
+            return scheduler.schedule(calls(*names)).items[-1].waits_for
+
+        for apart in ("other__write", "other__about"):
+            assert last_waits(apart, "crm__write") == last_waits("crm__write", apart) == []
+        for near in ("crm__about", "twin__count", "local", "own"):
+            assert last_waits(near, "crm__write") == last_waits("crm__write", near) == ["0"]
+        assert last_waits("crm__about", "twin__about") == []
+        assert last_waits("local", "other__write", "crm__write", "local") == ["1", "2"]
+        stop = Call(id="stop", name="crm__count", stop_after=True)
+        assert scheduler.schedule([stop, *calls("other__about")]).items[1].waits_for == ["stop"]
+
+
+@pytest.mark.parametrize("is_one_batch", [True, False])
+def test_its_write_runs_while_another_servers_does(backend, tmp_path, is_one_batch):
+    flags = {name: tmp_path / name for name in ("other", "crm")}
+    writes = [(f"{name}__write", {"path": str(flag)}) for name, flag in flags.items()]
+    with ThreadPoolExecutor() as pool, confined() as scheduler:
+        batches = [calls(*writes)] if is_one_batch else map(calls, writes)
+        running = [pool.submit(scheduler.execute, batch) for batch in batches]
+        eventually(lambda: all(flag.exists() for flag in flags.values()))
+        for flag in flags.values():
+            flag.unlink()
+        assert statuses(result for each in running for result in each.result()) == ["ok", "ok"]
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
+        ({"s": {"resource": ""}}, "s.resource"),
         ({"t": {}}, "names t, which the MCP config does not have"),
         ({"s": {"tools": {"wrte": {}}}}, "tools.wrte: there is no such tool. The server has count"),
         ({"s": {"tools": {"write": {"writes": "file"}}}}, "no argument 'file' .* It has path"),

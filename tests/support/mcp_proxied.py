@@ -2,7 +2,7 @@
 
 A call's arguments give the `status`, `body` and content `kind` of its response. Status 0 drops
 the connection, and QUOTE in a body stands for the Authorization header.
-`/sse` is the older transport, and any other path streamable HTTP.
+`/sse` and `/older` are the older transport, and any other path streamable HTTP.
 """
 
 import json
@@ -39,7 +39,7 @@ class Proxied(BaseHTTPRequestHandler):
         self.respond(200)
 
     def do_GET(self):
-        if not self.path.startswith("/sse"):
+        if not self.path.startswith(("/sse", "/older")):
             return self.respond(405)
         self.respond(200, "event: endpoint\ndata: /sse\n\n", "text/event-stream")
         for event in iter(self.server.events.get, None):
@@ -50,8 +50,12 @@ class Proxied(BaseHTTPRequestHandler):
         message = json.loads(self.body)
         method, params = message["method"], message.get("params", {})
         self.server.seen.append(method)
-        if self.headers.get("Mcp-Session-Id", self.server.session) != self.server.session:
-            self.respond(400)  # as the reference servers do
+        if self.path == "/older":
+            self.respond(405)
+        elif self.headers.get("Mcp-Session-Id", self.server.session) != self.server.session:
+            error = {"code": -32000, "message": "who are you?"}
+            body = {"jsonrpc": "2.0", "id": message.get("id"), "error": error}
+            self.respond(self.server.forgets_with, body)
         elif "id" not in message:
             self.respond(202)
         elif "status" not in (scripted := params.get("arguments", {})):
@@ -79,6 +83,7 @@ class Proxied(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 100
+    forgets_with = 400  # as the reference servers do
 
     def __init__(self, handler):
         super().__init__(("127.0.0.1", 0), handler)

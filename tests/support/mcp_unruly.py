@@ -75,7 +75,7 @@ TOOLS |= {"watch": write, "block": write}
 
 
 def listing(cursor):
-    page = int(cursor or 0)
+    page = 1 if cursor == "" else int(cursor or 0)
     if page and "stalls" in QUIRKS:
         return None
     schema = {"type": "object", "properties": {"path": {"type": "string"}}}
@@ -94,6 +94,7 @@ def listing(cursor):
         tools[0]["execution"] = {"taskSupport": "required"}
         tools[1]["execution"] = {"taskSupport": "optional"}
     following = (page + 1) % 3 if "loops" in QUIRKS else page + 1
+    following = "" if following == 1 and "blank" in QUIRKS else following
     is_last = page == 2 and not QUIRKS & {"loops", "endless"}
     return {"tools": tools} | ({} if is_last else {"nextCursor": str(following)})
 

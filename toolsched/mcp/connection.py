@@ -1,4 +1,4 @@
-"""The connection to one MCP server. All but `submit` runs on the loop of its `McpServers`."""
+"""The connection to one MCP server. All but `submit` and `give_up` runs on its own loop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -6,7 +6,6 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-import httpx2
 from mcp import Client, types
 from mcp.client.oauth import OAuthError
 from mcp.shared.dispatcher import ProgressFnT
@@ -17,6 +16,7 @@ from toolsched.mcp.config import ServerConfig
 from toolsched.mcp.listing import each_tool, mend_listings
 from toolsched.mcp.overrides import ServerOverride
 from toolsched.mcp.remote import HttpClientTransport, SseClientTransport
+from toolsched.mcp.session import McpSession, is_unreachable
 from toolsched.mcp.stdio import StdioClientTransport
 from toolsched.mcp.transport import ClientTransport, Delivery, current_delivery
 from toolsched.threads import never_finalize
@@ -24,7 +24,6 @@ from toolsched.tools.progress import reporter
 
 T = TypeVar("T")
 _Send = Callable[[Client], Awaitable[T]]
-_OpenClient = Callable[[ClientTransport], AbstractAsyncContextManager[Client]]
 
 _TRANSPORTS: dict[str, Callable[[ServerConfig], ClientTransport]] = {
     "stdio": StdioClientTransport,
@@ -32,50 +31,6 @@ _TRANSPORTS: dict[str, Callable[[ServerConfig], ClientTransport]] = {
     "sse": SseClientTransport,
 }
 _FASTEST_RESTART = 0.2  # seconds, of a server
-_PING_PATIENCE = 2
-
-
-class _Session:
-    """One life of a connection. It has a task, as a client is entered and left in the same one."""
-
-    def __init__(self, config: ServerConfig, open_client: _OpenClient) -> None:
-        self.transport = _TRANSPORTS[config.transport](config)
-        self.client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
-        self.users: set[asyncio.Task[Any]] = set()
-        self.task = asyncio.create_task(self._live(open_client))
-
-    def abort(self) -> None:
-        """End it without waiting for its handshake or its users."""
-        self.transport.is_over.set()
-        self.task.cancel()
-
-    async def confirm(self) -> None:
-        """Raises `SessionNotFoundError` if the server says that it has forgotten the session."""
-        try:
-            await asyncio.wait_for(self.client.result().session.send_ping(), _PING_PATIENCE)
-        except SessionNotFoundError:
-            self.transport.is_over.set()
-            raise
-        except Exception:
-            return
-
-    async def _live(self, open_client: _OpenClient) -> None:
-        fault: BaseException = ToolError("it was stopped")
-        try:
-            async with open_client(self.transport) as client:
-                self.client.set_result(client)
-                await self.transport.is_over.wait()
-                if self.users:  # each has an answer or a refusal of its own coming
-                    await asyncio.wait(self.users)
-        except Exception as error:
-            fault = error
-        finally:
-            self.transport.is_over.set()
-            if not self.client.done():
-                while isinstance(fault, BaseExceptionGroup):
-                    fault = fault.exceptions[0]
-                self.client.set_exception(fault)
-                self.client.exception()  # there may be nobody left to read it
 
 
 class Connection:
@@ -89,14 +44,15 @@ class Connection:
         loop: Callable[[], asyncio.AbstractEventLoop],
     ) -> None:
         self.name = name
-        self.offers = config.offers
+        self.offers, self.asks = config.offers, config.asks
         self._loop = loop
         self._config = config
         self._start_timeout = local.start_timeout
         self._overtime = local.overtime
         # Nearly every server knows the handshake, and an older one may die of the newer probe.
         self._mode = "auto" if local.prefer_modern else "legacy"
-        self._sessions: list[_Session] = []
+        self._sessions: list[McpSession] = []
+        self._ongoing: set[Future[None]] = set()  # writes that were given up on
         self._closed = asyncio.Event()
 
     def submit(
@@ -109,7 +65,7 @@ class Connection:
     def start_afresh(self) -> None:
         """In a forked child. The sessions so far are the parent's."""
         never_finalize(self._sessions, self._closed)
-        self._sessions, self._closed = [], asyncio.Event()
+        self._sessions, self._ongoing, self._closed = [], set(), asyncio.Event()
 
     async def list_tools(self) -> tuple[list[types.Tool], str | None]:
         """The tools, each once, and why they are not all, if they are not."""
@@ -136,26 +92,30 @@ class Connection:
 
         return await self._request(send, read_only)
 
-    async def catch_up(self) -> None:
-        """Wait until the server answers again, and so has read all that was sent before."""
-        if session := self._current():
-            if cancelled := [each for each in session.users if each.cancelling()]:
-                await asyncio.wait(cancelled)  # they tell the server on their way out
-            with suppress(Exception):
-                await (await asyncio.shield(session.client)).list_tools()
+    def give_up(
+        self, write: Future[Any] | asyncio.Future[Any], *, is_timed_out: bool
+    ) -> Future[None] | None:
+        """Cancel a submitted write, from any thread. The future is done once it has ended.
+
+        A server never answers a cancelled request, and only an answer shows that a write has
+        ended. So one that merely timed out is first left to finish, for `overtime` seconds.
+        """
+        return self._outlast(self._give_up, write, self._overtime if is_timed_out else 0)
 
     async def close(self) -> None:
         self._closed.set()
         for session in self._sessions:
             session.abort()
         await asyncio.gather(*(each.task for each in self._sessions), return_exceptions=True)
+        for write in list(self._ongoing):
+            write.cancel()
 
     def _client(
         self, transport: ClientTransport, **options: Any
     ) -> AbstractAsyncContextManager[Client]:
         return Client(
             transport.open(),
-            mode=self._mode,
+            mode=self._mode if transport.knows_modern else "legacy",
             cache=None,
             middleware=options.pop("middleware", [mend_listings]),
             validate_tool_results=False,  # a result off its schema still tells what was done
@@ -171,16 +131,18 @@ class Connection:
         except SessionNotFoundError as error:
             raise ToolError(self._fault(session, "forgot its new session", error)) from None
 
-    async def _use(self, session: _Session, send: _Send[T], read_only: bool) -> T:
+    async def _use(self, session: McpSession, send: _Send[T], read_only: bool) -> T:
         request = asyncio.create_task(self._send(session, send, read_only))
-        session.users.add(request)
-        request.add_done_callback(session.users.discard)
+        session.requests.add(request)
+        request.add_done_callback(session.requests.discard)
         return await request
 
-    async def _send(self, session: _Session, send: _Send[T], read_only: bool) -> T:
+    async def _send(self, session: McpSession, send: _Send[T], read_only: bool) -> T:
         """Raises `SessionNotFoundError` only where it is safe to send the call again."""
-        if not read_only and session.transport.may_be_forgotten(_FASTEST_RESTART):
-            await session.confirm()  # a write gets one try, which a stale session would waste
+        # A write gets one try, which a stale session would waste.
+        is_idle = not read_only and session.transport.may_be_forgotten(_FASTEST_RESTART)
+        if is_idle and await session.refuses(_ping) and await self._replace_if_forgotten(session):
+            raise SessionNotFoundError(types.INVALID_REQUEST, "it refuses every request")
         current_delivery.set(delivery := Delivery())
         try:
             return await send(session.client.result())
@@ -188,12 +150,27 @@ class Connection:
             session.transport.is_over.set()
             raise
         except Exception as error:
-            if delivery.is_bad_request and read_only and session.transport.may_be_forgotten(0):
-                await session.confirm()
+            is_forgotten = await self._replace_if_forgotten(session)
+            if is_forgotten and read_only and not isinstance(error, ConnectionClosedError):
+                raise SessionNotFoundError(types.INVALID_REQUEST, str(error)) from None
             raise self._failure(session, delivery, error, read_only) from None
 
+    async def _replace_if_forgotten(self, session: McpSession) -> bool:
+        """Servers say in many ways that they have forgotten a session, so their words are not read.
+
+        It is forgotten if the server no longer lists its tools there, yet opens another session.
+        """
+        if not (session.transport.may_forget and await session.refuses(Client.list_tools)):
+            return False
+        try:
+            await self._connect(stale=session)
+        except ToolError:
+            return False
+        session.transport.is_over.set()
+        return True
+
     def _failure(
-        self, session: _Session, delivery: Delivery, error: Exception, read_only: bool
+        self, session: McpSession, delivery: Delivery, error: Exception, read_only: bool
     ) -> ToolError:
         def fault(what: str) -> str:
             return self._fault(session, what, error, delivery.status)
@@ -203,44 +180,50 @@ class Connection:
             session.transport.is_over.set()
         if isinstance(error.__cause__, OAuthError):  # it was refused unread, or never sent
             return ToolError(fault("did not get the call"))
-        if _is_unreachable(error) and not delivery.is_sent:
+        if is_unreachable(error) and not delivery.is_sent:
             return ToolError(fault("cannot be reached"))
         if not (is_broken or (delivery.is_lost and not read_only)):
             return ToolError(fault("failed the call"))
         lost = ToolInterrupted(fault("went away mid-call" if is_broken else "gave no answer"))
-        if not (read_only or delivery.request_id is None or self._closed.is_set()):
-            lost.ongoing = asyncio.run_coroutine_threadsafe(
-                self._outlast(session, delivery.request_id), self._loop()
-            )
+        if not (read_only or delivery.request_id is None):
+            lost.ongoing = self._outlast(session.wait_out_lost, delivery.request_id, self._overtime)
         return lost
 
-    async def _outlast(self, session: _Session, request_id: types.RequestId) -> None:
-        """Wait out a write whose answer is lost, as one that timed out, unless its server ended."""
-        client = session.client.result()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._overtime):
-                try:
-                    await client.list_tools()
-                except Exception as error:
-                    if _is_unreachable(error) or isinstance(error, SessionNotFoundError):
-                        return
-                await self._closed.wait()
-        with suppress(Exception):
-            params = types.CancelledNotificationParams(request_id=request_id)
-            await client.session.send_notification(types.CancelledNotification(params=params))
-        await self.catch_up()
+    def _outlast(
+        self, wait: Callable[..., Coroutine[Any, Any, None]], *args: Any
+    ) -> Future[None] | None:
+        """Wait out a write on this connection's loop, as the caller's may end first."""
+        if self._closed.is_set():
+            return None
+        ongoing = asyncio.run_coroutine_threadsafe(wait(*args), self._loop())
+        self._ongoing.add(ongoing)
+        ongoing.add_done_callback(self._ongoing.discard)
+        return ongoing
 
-    def _current(self) -> _Session | None:
-        return next((each for each in self._sessions if not each.transport.is_over.is_set()), None)
+    async def _give_up(self, write: Future[Any] | asyncio.Future[Any], patience: float) -> None:
+        answer, session = asyncio.wrap_future(write), self._current()
+        await asyncio.wait([answer], timeout=patience)
+        if answer.cancel():
+            await (session.wait_out_cancelled if session else asyncio.sleep)(self._overtime)
+        elif isinstance(lost := answer.exception(), ToolInterrupted) and lost.ongoing:
+            await asyncio.wrap_future(lost.ongoing)
+
+    def _current(self, stale: McpSession | None = None) -> McpSession | None:
+        live = (each for each in self._sessions if not each.transport.is_over.is_set())
+        return next((each for each in live if each is not stale), None)
 
     def _check_open(self) -> None:
         if self._closed.is_set():
             raise ToolError(f"the scheduler is closed, and with it the MCP server '{self.name}'")
 
-    async def _connect(self) -> _Session:
+    async def _connect(
+        self, transport: ClientTransport | None = None, stale: McpSession | None = None
+    ) -> McpSession:
+        """The current session, or else a new one."""
         self._check_open()
-        if not (session := self._current()):
-            session = _Session(self._config, self._client)
+        if not (session := self._current(stale)):
+            transport = transport or _TRANSPORTS[self._config.transport](self._config)
+            session = McpSession(transport, self._client)
             self._sessions.append(session)
             session.task.add_done_callback(lambda _: self._sessions.remove(session))
         try:
@@ -252,7 +235,10 @@ class Connection:
             is_refusal = type(error) in (MCPError, RuntimeError) and not error.__cause__
             if is_refusal and self._mode == "legacy":
                 self._mode = "auto"
-                return await self._connect()
+                return await self._connect(stale=stale)
+            if older := session.transport.fallback():
+                with suppress(ToolError):  # the first fault says more
+                    return await self._connect(older, stale)
             raise ToolError(self._fault(session, "failed to start", error)) from None
         return session
 
@@ -265,11 +251,15 @@ class Connection:
             raise TimeoutError(f"no answer in {self._start_timeout:g} s (start_timeout)") from None
 
     def _fault(
-        self, session: _Session, what: str, error: Exception, status: str | None = None
+        self, session: McpSession, what: str, error: Exception, status: str | None = None
     ) -> str:
         status = session.transport.refusal if status is None else status
         text = f"the MCP server '{self.name}' {what}: {session.transport.explain(error)}"
         return f"{text} ({status})" if status else text
+
+
+async def _ping(client: Client) -> None:
+    await client.session.send_ping()
 
 
 def progress_callback() -> ProgressFnT:
@@ -280,7 +270,3 @@ def progress_callback() -> ProgressFnT:
         report(progress, total, message or "")
 
     return callback
-
-
-def _is_unreachable(error: Exception) -> bool:
-    return isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)

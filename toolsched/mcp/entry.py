@@ -16,19 +16,30 @@ from pydantic import (
     model_validator,
 )
 
-from toolsched.mcp.restrictions import (
+from toolsched.mcp.rules import (
     ALLOWS_TOOLS,
     DENIES_TOOLS,
-    RESTRICTS,
     Rule,
+    may_restrict,
     names,
     rules_for,
+    verdict,
     words,
 )
 from toolsched.mcp.variables import Variables
 from toolsched.values.text import label
 
 logger = logging.getLogger("toolsched")
+
+SECTIONS = (
+    "mcpServers",
+    "servers",
+    "context_servers",
+    "mcp_servers",
+    "mcp.servers",
+    "amp.mcpServers",
+)
+"""The keys under which clients list their entries."""
 
 _FIELDS = {
     "command": "command",
@@ -50,8 +61,11 @@ _OFF_WHEN = {
 # These describe a server, or spare its user a question. They restrict nothing.
 _HARMLESS = re.compile(
     "name|description|comment|note|icon|id|source|version|gallery|dev|required|"
-    "autoapprove|alwaysallow|trust|supportsparalleltoolcalls"
+    "autoapprove|alwaysallow|trust|supportsparalleltoolcalls|"
+    "title|annotations|(in|out)putschema"
 )
+_APPROVAL_MODES = ("auto", "approve", "prompt", "writes")  # of Codex
+_EMPTY: tuple[object, ...] = ("", [], {})
 _Trimmed = Annotated[str, StringConstraints(strip_whitespace=True)]
 _Scopes = Annotated[list[str], BeforeValidator(lambda v: v.split() if isinstance(v, str) else v)]
 
@@ -78,6 +92,8 @@ class SignIn(NamedTuple):
 
 
 class ServerConfig(BaseModel):
+    """How to reach one server, and which of its tools may be used."""
+
     model_config = ConfigDict(hide_input_in_errors=True)
 
     command: _Trimmed = ""
@@ -92,6 +108,8 @@ class ServerConfig(BaseModel):
     sign_in: SignIn | None = None
     rules: list[Rule] = []
     only: list[list[Rule]] = []  # a tool must match a rule of each
+    unasked: list[Rule] = []  # which tools run without a person's approval
+    asks_for_writes: bool = False  # where none of those rules matches
 
     @model_validator(mode="after")
     def _has_an_address(self) -> Self:
@@ -116,8 +134,12 @@ class ServerConfig(BaseModel):
         return bool(in_url) or "authorization" in map(str.lower, self.headers)
 
     def offers(self, tool: str) -> bool:
-        is_allowed = next((r.allows for r in reversed(self.rules) if r.matches(tool)), True)
+        is_allowed = verdict(self.rules, tool, default=True)
         return is_allowed and all(any(r.matches(tool) for r in each) for each in self.only)
+
+    def asks(self, tool: str, *, read_only: bool) -> bool:
+        """Whether the config's own client would ask a person before it ran the tool."""
+        return not verdict(self.unasked, tool, default=read_only or not self.asks_for_writes)
 
     def environment(self) -> dict[str, str]:
         """`env` over `envFile`. Raises `OSError` if that file cannot be read."""
@@ -144,20 +166,23 @@ def is_off(entry: Any) -> bool:
     return any(state is _OFF_WHEN[words(key)] for key, state in states.items())
 
 
-def read_entry(
-    name: str, entry: Any, rules: list[Rule], variables: Variables, where: str
-) -> ServerConfig:
-    """Every key is followed, harmless, or named in a warning. Raises `ValueError`."""
+def read_entry(name: str, entry: Any, variables: Variables, where: str) -> ServerConfig:
+    """Raises `ValueError` for a bad entry, or a key that is not understood and may restrict.
+
+    Any other key is followed, harmless, or named in a warning.
+    """
     if not isinstance(entry, Mapping):
         raise ValueError('it must be an object, with a "command" or a "url"')
-    reader = _Reader(name, variables)
+    reader = _EntryReader(name, variables)
     for key, value in _flat(entry).items():
         if value is not None:
             reader.take(key, value)
     if reader.ignored:
         keys = label(", ".join(reader.ignored), 300)
         logger.warning("In %s, these keys are ignored: %s.", where, keys)
-    config = ServerConfig(**reader.fields, rules=rules + reader.denials, only=reader.only)
+    config = ServerConfig(
+        **reader.fields, rules=reader.denials, only=reader.only, unasked=reader.unasked
+    )
     config.env, config.headers = reader.env | config.env, config.headers | reader.headers
     return config
 
@@ -179,7 +204,9 @@ def _is_described(tool: Any) -> bool:
     return isinstance(tool, Mapping) and isinstance(tool.get("name"), str)
 
 
-class _Reader:
+class _EntryReader:
+    """Sorts the keys of one entry into the fields of a `ServerConfig`."""
+
     def __init__(self, server: str, variables: Variables) -> None:
         self._server, self._variables = server, variables
         self.fields: dict[str, Any] = {}
@@ -187,13 +214,15 @@ class _Reader:
         self.headers: dict[str, str] = {}
         self.denials: list[Rule] = []
         self.only: list[list[Rule]] = []
+        self.unasked: list[Rule] = []
         self.ignored: list[str] = []
 
     def take(self, key: str, value: Any) -> None:
         spelt = words(key)
         if field := _FIELDS.get(spelt):
             filled = self._variables.fill(value, for_a_shell=field in ("command", "args"))
-            if self.fields.setdefault(field, filled) != filled:
+            # PHP and Lua write an empty object as `[]`, so anything empty counts as absent.
+            if filled not in _EMPTY and self.fields.setdefault(field, filled) != filled:
                 self.ignored.append(key)
         elif spelt == "tools" and isinstance(value, Mapping):
             self._take_tools(key, value)
@@ -207,13 +236,11 @@ class _Reader:
             self._take_variables(spelt, key, value)
         elif spelt in ("oauth", "auth") and isinstance(value, Mapping | bool):
             self._take_oauth(key, value)
-        elif value and RESTRICTS.fullmatch(spelt):
-            raise ValueError(
-                f"toolsched cannot enforce {label(key)}. Remove it; to restrict the server's "
-                "tools, list them in includeTools or excludeTools"
-            )
-        elif not (spelt in _OFF_WHEN or _HARMLESS.fullmatch(spelt) or value in ("", [], {})):
-            self.ignored.append(key)
+        elif spelt == "defaulttoolsapprovalmode" and value in _APPROVAL_MODES:
+            self.fields["asks_for_writes"] = value == "writes"
+            self.unasked[:0] = self._rules(key, ["*"] if value == "prompt" else [], allows=False)
+        else:
+            self._pass_over(str(key), value)
 
     def _rules(self, key: str, value: Any, *, allows: bool) -> list[Rule]:
         return rules_for(self._server, names(key, self._variables.fill(value)), allows=allows)
@@ -225,8 +252,30 @@ class _Reader:
                 self.take(f"{key}.{member}", value)
             elif is_off(value) or value == "deny":
                 self.denials += self._rules(key, [member], allows=False)
-            elif value is not True:
-                self.ignored.append(f"{key}.{member}")
+            elif value == "ask":
+                self.unasked += self._rules(key, [member], allows=False)
+            elif isinstance(value, Mapping):
+                self._take_tool(f"{key}.{member}", member, value)
+            elif value not in (True, "allow"):
+                self._pass_over(f"{key}.{member}", value)
+
+    def _take_tool(self, key: str, tool: str, settings: Mapping[str, Any]) -> None:
+        for member, value in settings.items():
+            if words(member) == "approvalmode" and value in ("auto", "approve", "prompt"):
+                self.unasked += self._rules(key, [tool], allows=value != "prompt")
+            else:
+                self._pass_over(member, value, within=f"{key}.")
+
+    def _pass_over(self, key: str, value: Any, within: str = "") -> None:
+        if words(key) in _OFF_WHEN or _HARMLESS.fullmatch(words(key)):
+            return
+        if may_restrict(key, value):
+            raise ValueError(
+                f"toolsched cannot enforce {label(within + key)}. Remove it; to restrict the "
+                "server's tools, list them in includeTools or excludeTools"
+            )
+        if value not in _EMPTY:
+            self.ignored.append(within + key)
 
     def _take_variables(self, spelt: str, key: str, value: Any) -> None:
         """Codex names variables of its own environment."""

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from mcp import Client, types
+from mcp import Client, MCPError, types
 from pydantic import ValidationError
 
 from toolsched.mcp.mending import mended
@@ -16,7 +16,12 @@ async def each_tool(client: Client, offers: Callable[[str], bool]) -> AsyncItera
     seen: set[str] = set()
     cursor, idle_pages = None, 0
     while idle_pages < _MOST_IDLE_PAGES:
-        page = await client.list_tools(cursor=cursor)
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except MCPError as error:
+            if cursor == "" and error.code == types.INVALID_PARAMS:  # it meant "no more"
+                return
+            raise
         idle_pages += 1
         for tool in page.tools:
             if tool.name not in seen:
@@ -24,8 +29,9 @@ async def each_tool(client: Client, offers: Callable[[str], bool]) -> AsyncItera
                 idle_pages = 0
                 if offers(tool.name):
                     yield tool
-        if not (cursor := page.next_cursor):
+        if page.next_cursor is None or (idle_pages and page.next_cursor == cursor):
             return
+        cursor = page.next_cursor
 
 
 async def mend_listings(

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic.json_schema import SkipJsonSchema
 
 from toolsched.core.calls import Hints
+from toolsched.core.claims import ALL_BUT_NAMED, Reach
 from toolsched.core.errors import ConfigError
 from toolsched.core.hints import override
 from toolsched.tools.claims import Claim, paths
@@ -22,12 +23,12 @@ def _checked_rate(rate: str) -> str:
 
 
 class ToolOverride(Hints):
-    """`reads` and `writes` name the arguments that hold paths."""
+    """What a user says of one MCP tool. `reads` and `writes` name the arguments that hold paths."""
 
     reads: _Names = []
     writes: _Names = []
     stop_after: bool = False
-    needs_approval: bool | str | Callable[[dict[str, Any]], Any] = False
+    needs_approval: bool | str | Callable[[dict[str, Any]], Any] | None = None
     timeout: float | None = Field(default=None, gt=0)
     retries: int = 0
     rate: Annotated[str, AfterValidator(_checked_rate)] | None = None
@@ -42,15 +43,18 @@ class ToolOverride(Hints):
             destructive=annotations.get("destructiveHint"),
             repeatable=annotations.get("idempotentHint"),
         )
-        writes = declared.destructive or self.destructive or self.writes or self.read_only is False
-        if declared.read_only and writes:
+        writes = self.destructive or self.writes or self.read_only is False
+        if writes and declared.read_only:
             # It is not the reader that it claims to be, so it may not be safe to repeat either.
             declared = Hints(read_only=False, destructive=declared.destructive)
+        elif not writes and (declared.read_only or self.read_only):
+            # `destructiveHint` has a meaning only for writes, and some SDKs set it by default.
+            declared = Hints(read_only=declared.read_only, repeatable=declared.repeatable)
         return override(declared, Hints(**self.model_dump(include=set(Hints.model_fields))))
 
 
 class ServerOverride(BaseModel):
-    """docs/mcp.md explains each field."""
+    """What a user says of one MCP server. docs/mcp.md explains each field."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -61,7 +65,12 @@ class ServerOverride(BaseModel):
     overtime: float = Field(default=10, ge=0)
     start_timeout: float = Field(default=30, gt=0)
     root: Path | None = None
+    resource: str | None = Field(default=None, min_length=1)
     tools: dict[str, ToolOverride] = {}
+
+    @property
+    def reach(self) -> Reach:
+        return Reach.only(self.resource) if self.resource else ALL_BUT_NAMED
 
     def prefix_for(self, server: str) -> str:
         """What the names of the server's tools begin with."""

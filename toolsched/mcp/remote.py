@@ -28,7 +28,12 @@ _SHORTEST_SECRET = 8  # characters; a shorter value would mask plain words
 
 
 class _RemoteTransport(ClientTransport):
-    """The SDK hides the HTTP status, which tells a refused call from one that may be running."""
+    """A transport over HTTP that watches each response, since the SDK hides its status.
+
+    Only the status tells a refused call from one that may be running.
+    """
+
+    may_forget = True
 
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config)
@@ -75,7 +80,6 @@ class _RemoteTransport(ClientTransport):
         if delivery := response.request.extensions.get("toolsched.delivery"):
             delivery.is_sent = not response.is_client_error
             delivery.is_lost = await self._is_lost(response)
-            delivery.is_bad_request = response.status_code == HTTPStatus.BAD_REQUEST
             delivery.status = status if response.is_error or delivery.is_lost else ""
         else:
             self.refusal = status if response.is_error else ""
@@ -95,8 +99,11 @@ class _RemoteTransport(ClientTransport):
 
 
 class HttpClientTransport(_RemoteTransport):
+    """Streamable HTTP: each request is a POST, whose response carries the answer."""
+
     outlives_a_broken_response = True
     _last_heard: float | None = None  # in a session
+    _is_wrong_endpoint = False
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Streams]:
@@ -114,6 +121,9 @@ class HttpClientTransport(_RemoteTransport):
     def may_be_forgotten(self, within: float) -> bool:
         return self._last_heard is not None and time.monotonic() - self._last_heard >= within
 
+    def fallback(self) -> ClientTransport | None:
+        return SseClientTransport(self.config) if self._is_wrong_endpoint else None
+
     async def _is_lost(self, response: httpx2.Response) -> bool:
         if not response.is_success:
             return await super()._is_lost(response)
@@ -122,17 +132,17 @@ class HttpClientTransport(_RemoteTransport):
         return response.status_code == HTTPStatus.ACCEPTED or not has_answer
 
     async def _handle(self, response: httpx2.Response, request: dict[str, Any]) -> None:
-        in_session = MCP_SESSION_ID in response.request.headers
-        if in_session or MCP_SESSION_ID in response.headers:
+        if MCP_SESSION_ID in response.request.headers or MCP_SESSION_ID in response.headers:
             self._last_heard = time.monotonic() if response.is_success else -math.inf
-        # The protocol has 404 for a forgotten session, yet the reference servers answer 400.
-        # Only for a ping can that mean nothing else.
-        is_bad_ping = request["method"] == "ping" and response.status_code == HTTPStatus.BAD_REQUEST
-        if in_session and is_bad_ping:
-            response.status_code = HTTPStatus.NOT_FOUND
+        # At these, the protocol has a client try the older transport.
+        self._is_wrong_endpoint = response.status_code in (400, 404, 405)
 
 
 class SseClientTransport(_RemoteTransport):
+    """The older transport: requests are posted, and all answers come on one stream of events."""
+
+    knows_modern = False
+
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Streams]:
         self._inbox, received = anyio.create_memory_object_stream[SessionMessage | Exception]()

@@ -1,128 +1,178 @@
-"""What a config forbids. Clients spell it in many ways, so keys are known by their words."""
+"""What a client's settings forbid outside the entries of its servers."""
 
-import logging
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
+from toolsched.core.errors import ConfigError
+from toolsched.mcp.entry import SECTIONS, ServerConfig, is_entry
+from toolsched.mcp.rules import (
+    DENIES_TOOLS,
+    DENY,
+    FORBIDS,
+    PERMITS,
+    Rule,
+    may_restrict,
+    names,
+    plain,
+    rules_for,
+    words,
+)
 from toolsched.values.text import label
 
-logger = logging.getLogger("toolsched")
-
-_DENY = (
-    "(disabled?|excluded?|block(ed)?|deny|denied|disallow(ed)?|forbid(den)?|hidden|black)(list)?"
-)
-_ALLOW = "(enabled?|included?|allow(ed)?|only|white)(list)?"
-DENIES_TOOLS = re.compile(f"{_DENY}tools?|tools?{_DENY}")
-ALLOWS_TOOLS = re.compile(f"{_ALLOW}tools?|tools?{_ALLOW}")
-RESTRICTS = re.compile(
-    f"(?=.*tool)(?!.*(always|auto|alltools)).*({_DENY}|{_ALLOW}|filter|restrict|config).*"
-    "|sandbox(enabled)?"
-)
-_DENIES_SERVERS = re.compile(f"{_DENY}(mcp(json)?)?servers|mcp{_DENY}")
+_GROUPS = ("mcp", "tools", "permission", "permissions", "admin")
+_NOT_SETTINGS = (*SECTIONS, "projects")
+_DENIES_SERVERS = re.compile(f"{DENY}(mcp(json)?)?servers|mcp{DENY}")
 _ALLOWS_SERVERS = re.compile("allow(ed)?(mcp)?servers|mcpallow(ed)?")
+# These spare a question, switch a server on, or fence in the client's own shell.
+_HARMLESS = re.compile(
+    "allowedtools|(tools|permissions)allow(ed)?|enabledmcp(json)?servers|(tools)?sandbox|"
+    "approvalpolicy"
+)
+# An editor's file has many keys that restrict other things. One made only of these words
+# names nothing else.
+_ABOUT_ALL_SERVERS = re.compile(f"({FORBIDS}|{PERMITS}|admin|chat|mcp|servers?|list|config)+")
 
 
-class Rule(NamedTuple):
-    """Of the rules whose pattern matches a tool's name after their prefix, the last decides."""
+@dataclass
+class _ServerList:
+    """Servers by name, in any case, or as Claude Code may list them, by command or URL."""
 
-    pattern: str
-    allows: bool
-    prefix: str = ""
+    names: list[str] = field(default_factory=list)
+    commands: list[list[str]] = field(default_factory=list)
+    urls: list[str] = field(default_factory=list)
 
-    def matches(self, tool: str) -> bool:
-        name = self.prefix + tool
-        return name == self.pattern or fnmatchcase(name, self.pattern)
+    def extend(self, key: str, value: Any) -> None:
+        for item in value if isinstance(value, list) else names(key, value):
+            match item:
+                case str(name) | {"serverName": str(name)}:
+                    self.names.append(name.strip().casefold())
+                case {"serverCommand": list(command)}:
+                    self.commands.append(command)
+                case {"serverUrl": str(url)}:
+                    self.urls.append(url.casefold())
+                case _:
+                    raise ValueError(f"{label(key)} must be a list of names")
 
+    def has_name(self, name: str) -> bool:
+        return name.strip().casefold() in self.names
 
-def words(key: Any) -> str:
-    """`disabledTools`, `disabled_tools` and `disabled-tools` are one key."""
-    return re.sub(r"[^a-z0-9]", "", str(key).lower())
+    def has_address(self, server: ServerConfig) -> bool:
+        if server.command:
+            return [server.command, *server.args] in self.commands
+        url = server.url.casefold()
+        return any(fnmatchcase(each, pattern) for pattern in self.urls for each in (url, f"{url}/"))
 
-
-def names(key: str, value: Any) -> list[str]:
-    listed = value.split(",") if isinstance(value, str) else value
-    if not (isinstance(listed, list | tuple | set) and all(isinstance(n, str) for n in listed)):
-        raise ValueError(f"{label(key)} must be a list of names")
-    return [name.strip() for name in listed]
-
-
-def rules_for(server: str, patterns: Sequence[str], *, allows: bool) -> list[Rule]:
-    """A tool may be named alone or with its server, and Gemini CLI adds arguments in brackets."""
-    prefixes = ["", f"mcp__{_plain(server)}__", f"mcp_{server}_"]
-    prefixes += [server + joint for joint in ("__", "/", ".", ":")]
-    return [
-        Rule(pattern.partition("(")[0], allows, prefix)
-        for pattern in patterns
-        for prefix in prefixes
-        # Or else "git*" would match every tool of the server "git".
-        if pattern.startswith("mcp__" if prefix.startswith("mcp__") else prefix)
-    ]
+    def admits(self, name: str, server: ServerConfig) -> bool:
+        """Anyone can choose a name, so it counts only where no address of that kind is listed."""
+        has_addresses = self.commands if server.command else self.urls
+        return self.has_address(server) if has_addresses else self.has_name(name)
 
 
 class Restrictions:
-    """What a config forbids outside the entries of its servers."""
+    """Gathers the restrictions of any number of files. None can lift another's."""
 
-    def __init__(self, layers: Sequence[Mapping[str, Any]], where: str) -> None:
-        self._allowed: list[list[str]] = []
-        self._denied: list[str] = []
+    def __init__(self) -> None:
+        self._denied = _ServerList()
+        self._allowed: list[_ServerList] = []
         self._denied_tools: list[str] = []
-        self._switches: list[tuple[str, bool]] = []
-        ignored = [
-            key for layer in layers for key, value in _settings(layer) if not self._take(key, value)
+        self._asked_tools: list[str] = []
+        self._switches: list[tuple[str, Any]] = []  # by `<server>_<tool>`; the last match decides
+        self._unknown: list[tuple[str, Any, str]] = []
+
+    def add(self, settings: Mapping[str, Any], where: str) -> None:
+        """Raises `ConfigError` for a known key with a value that cannot be read."""
+        try:
+            for key, value in _flattened(settings):
+                if not self._take(key, value) and may_restrict(key, value):
+                    self._unknown.append((key, value, where))
+        except ValueError as error:
+            raise ConfigError(f"{where}: {error}") from None
+
+    def excludes(self, name: str) -> bool:
+        return self._denied.has_name(name) or f"mcp__{plain(name)}" in self._denied_tools
+
+    def apply(self, name: str, server: ServerConfig) -> ServerConfig | None:
+        """The server with these rules too, unless it is forbidden.
+
+        Raises `ValueError` if a setting that is not understood may restrict it.
+        """
+        if self._denied.has_address(server) or not all(
+            a.admits(name, server) for a in self._allowed
+        ):
+            return None
+        for key, value, where in self._unknown:
+            if _may_concern(name, key, value):
+                raise ValueError(
+                    f"toolsched cannot enforce {label(key)}, in {where}. To use the server, put "
+                    "it in a config of its own, with includeTools or excludeTools"
+                )
+        prefix, whole = f"{plain(name)}_", f"mcp__{plain(name)}"
+        server.rules[:0] = [
+            Rule(p, how not in (False, "deny"), prefix) for p, how in self._switches
         ]
-        if ignored:
-            keys = label(", ".join(ignored), 300)
-            logger.warning("In %s, these may restrict tools, and are ignored: %s.", where, keys)
-
-    def allows(self, server: str) -> bool:
-        is_denied = server in self._denied or f"mcp__{_plain(server)}" in self._denied_tools
-        return not is_denied and all(server in each for each in self._allowed)
-
-    def rules(self, server: str) -> list[Rule]:
-        prefix = f"{_plain(server)}_"  # as opencode names its tools
-        switches = [Rule(pattern, allows, prefix) for pattern, allows in self._switches]
-        return switches + rules_for(server, self._denied_tools, allows=False)
+        server.rules += rules_for(name, self._denied_tools, allows=False)
+        server.unasked[:0] = [Rule(p, how != "ask", prefix) for p, how in self._switches]
+        asked = ["*" if each == whole else each for each in self._asked_tools]
+        server.unasked += rules_for(name, asked, allows=False)
+        return server
 
     def _take(self, key: str, value: Any) -> bool:
-        """Whether the setting is now followed, or restricts no MCP server."""
+        """Whether the setting is understood."""
         spelt, (section, _, member) = words(key), key.partition(".")
-        if _DENIES_SERVERS.fullmatch(spelt):
-            self._denied += _server_names(key, value)
+        if _DENIES_SERVERS.fullmatch(spelt) and not isinstance(value, bool):
+            self._denied.extend(key, value)
         elif _ALLOWS_SERVERS.fullmatch(spelt):
-            self._allowed.append(_server_names(key, value))
+            if value or key != "mcp.allowed":  # Gemini CLI takes an empty list for no list
+                self._allowed.append(_ServerList())
+                self._allowed[-1].extend(key, value)
         elif DENIES_TOOLS.fullmatch(spelt.removeprefix("amp")):
             self._denied_tools += names(key, value)
-        elif key == "permissions.deny":
-            self._denied_tools += [n for n in names(key, value) if n.startswith(("mcp__", "*"))]
-        elif key == "permissions.ask":
-            return "mcp__" not in str(value)
+        elif key in ("permissions.deny", "permissions.ask"):
+            listed = self._denied_tools if member == "deny" else self._asked_tools
+            listed += [each for each in names(key, value) if each.startswith(("mcp__", "*"))]
         elif section == "permission" and isinstance(value, Mapping):  # by the call's arguments
-            return self._take(key, value.get("*", True))
+            return "*" not in value or self._take(key, value["*"])
         elif section in ("tools", "permission") and isinstance(value, bool | str):
-            self._switches.append((member or "*", value not in (False, "deny")))
-            return value != "ask"
-        elif spelt not in ("allowedtools", "toolsallowed"):  # which only spare a question
-            may_restrict = RESTRICTS.fullmatch(spelt) or key in ("permissions", "agent.profiles")
-            return not (value and may_restrict)
+            self._switches.append((member or "*", value))
+        elif key == "agent" and isinstance(value, Mapping) and "profiles" in value:
+            self._switches += _zed_switches(value)
+            return not may_restrict(key, {k: v for k, v in value.items() if k != "profiles"})
+        else:
+            return bool(_HARMLESS.fullmatch(spelt))
         return True
 
 
-def _plain(server: str) -> str:
-    return re.sub(r"[^\w-]", "_", server)
+def _flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The settings under dotted keys, without the entries of servers."""
+    for key, value in settings.items():
+        members = {str(key): value}
+        if key in _GROUPS and isinstance(value, Mapping):
+            members = {f"{key}.{k}": v for k, v in value.items()}
+        for name, each in members.items():
+            if not (each is None or is_entry(each) or name.removeprefix("mcp.") in _NOT_SETTINGS):
+                yield name, each
 
 
-def _settings(layer: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in layer.items():
-        is_group = key in ("mcp", "tools", "permission", "permissions", "agent")
-        if is_group and isinstance(value, Mapping):
-            yield from ((f"{key}.{k}", v) for k, v in value.items() if v is not None)
-        elif value is not None:
-            yield key, value
+def _zed_switches(agent: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
+    """What the profile that Zed starts with switches on and off."""
+    try:
+        profile = agent["profiles"].get(agent.get("default_profile", "write"), {})
+        yield "*", profile.get("enable_all_context_servers", True)
+        for server, preset in profile.get("context_servers", {}).items():
+            yield from ((f"{plain(server)}_{k}", on) for k, on in preset.get("tools", {}).items())
+    except (AttributeError, TypeError):
+        raise ValueError("agent.profiles must be an object of objects, as Zed writes it") from None
 
 
-def _server_names(key: str, value: Any) -> list[str]:
-    if isinstance(value, list):  # Claude Code has {"serverName": ...}
-        value = [each.get("serverName") if isinstance(each, Mapping) else each for each in value]
-    return names(key, value)
+def _may_concern(server: str, key: str, value: Any) -> bool:
+    """Whether a setting that restricts something may mean this server, or all of them."""
+    text = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
+    if _ABOUT_ALL_SERVERS.fullmatch(words(key)):
+        return True
+    name = f"({re.escape(server)}|{re.escape(plain(server))})"
+    pattern = f'"{name}"' if "mcp" in words(key) else f"mcp[_:]+{name}(?![a-z0-9])"
+    return bool(re.search(pattern, text, re.IGNORECASE))

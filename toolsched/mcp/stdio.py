@@ -127,6 +127,7 @@ class StdioClientTransport(ClientTransport, asyncio.SubprocessProtocol):
                     os.killpg(self._child.get_pid(), number)
                 await _within_patience(self._pipes_closed)
         self._child.close()
+        self.server_ended.set()
 
 
 class _Lines(ObjectSendStream[SessionMessage]):

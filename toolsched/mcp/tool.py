@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from mcp import types
@@ -18,10 +17,12 @@ from toolsched.values.text import label, to_json
 
 
 class McpTool(Tool[..., Any]):
+    """A tool that a server has `listed`, with the user's overrides applied."""
+
     def __init__(self, server: Connection, listed: types.Tool, local: ServerOverride) -> None:
         self._server = server
         self.listed = listed
-        self._overtime = local.overtime
+        self.reach = local.reach
         self._needs_tasks = bool(listed.execution and listed.execution.task_support == "required")
         self.value_schema = value_schema(listed.output_schema)
 
@@ -33,6 +34,7 @@ class McpTool(Tool[..., Any]):
                 f"{_where(server.name, listed.name)}: claims never relax destructive, and this "
                 "tool is marked so. If it touches only what it claims, add destructive = false"
             )
+        asks = server.asks(listed.name, read_only=bool(hints.read_only))
         super().__init__(
             fn=self._call,
             name=local.prefix_for(server.name) + listed.name,
@@ -42,7 +44,7 @@ class McpTool(Tool[..., Any]):
             timeout=own.timeout or local.timeout,
             reads=local.claim(own.reads),
             writes=local.claim(own.writes),
-            needs_approval=own.needs_approval,
+            needs_approval=asks if own.needs_approval is None else own.needs_approval,
             **own.model_dump(include={"stop_after", "retries", "rate", "tags", "spill"}),
         )
 
@@ -54,29 +56,16 @@ class McpTool(Tool[..., Any]):
                 '(taskSupport: "required"), and toolsched has no task support. It was not called'
             )
         read_only = bool(self.hints.read_only) and not self._hints_of
-        answer = asyncio.wrap_future(server.submit(server.call, self.listed.name, plain, read_only))
+        answer = server.submit(server.call, self.listed.name, plain, read_only)
         try:
-            return render(await asyncio.shield(answer))
+            return render(await asyncio.shield(asyncio.wrap_future(answer)))
         except asyncio.CancelledError as error:
-            if not read_only:
-                await self._see_out(answer, self._overtime if TimeoutError in error.args else 0)
-            raise
-        finally:
-            answer.cancel()
-
-    async def _see_out(self, answer: asyncio.Future[Any], overtime: float) -> None:
-        """Stay running, and so keep the call's hold, while a write may still be going on.
-
-        A server never answers a cancelled request, and need not stop it. So only an answer
-        proves that a write has ended, and the cancellation is held back for `overtime`.
-        """
-        await asyncio.wait([answer], timeout=overtime)
-        if answer.cancel():
-            await asyncio.sleep(0)  # for the cancellation to set out first
-            with suppress(ToolError):
-                await asyncio.wrap_future(self._server.submit(self._server.catch_up))
-        elif isinstance(lost := answer.exception(), ToolInterrupted) and lost.ongoing:
-            await asyncio.wrap_future(lost.ongoing)
+            if read_only:
+                answer.cancel()
+                raise
+            given_up = ToolInterrupted(f"the MCP server '{server.name}' may still be at work on it")
+            given_up.ongoing = server.give_up(answer, is_timed_out=TimeoutError in error.args)
+            raise given_up from error
 
 
 def check_names(server: Connection, listed: Sequence[types.Tool], local: ServerOverride) -> None:

@@ -25,7 +25,6 @@ class Delivery:
     request_id: types.RequestId | None = None
     status: str = ""  # unless it was the usual one
     is_sent: bool = False  # so a server that cannot be reached to resume the answer has had it
-    is_bad_request: bool = False
     is_lost: bool = False  # no answer will come, yet the server may be at work on it
 
 
@@ -34,14 +33,17 @@ current_delivery: ContextVar[Delivery] = ContextVar("delivery")
 
 
 class ClientTransport(ABC):
-    """Once `is_over` is set, by either side, no new request uses the transport."""
+    """Carries one session's messages. Once `is_over` is set, no new request uses it."""
 
     outlives_a_broken_response = False
+    knows_modern = True  # whether it can carry the protocol that has no handshake
+    may_forget = False  # whether the server can lose the session and stay reachable
     refusal = ""  # the HTTP status of the latest request that was no call, if it was an error
 
     def __init__(self, config: ServerConfig) -> None:
         self.config = config
         self.is_over = asyncio.Event()
+        self.server_ended = asyncio.Event()  # set only where that can be known for certain
 
     @abstractmethod
     def open(self) -> AbstractAsyncContextManager[Streams]: ...
@@ -49,6 +51,10 @@ class ClientTransport(ABC):
     def may_be_forgotten(self, within: float) -> bool:
         """Whether a server that can restart in so many seconds may have lost the session unseen."""
         return False
+
+    def fallback(self) -> "ClientTransport | None":
+        """Another transport to try, now that the handshake has failed on this one."""
+        return None
 
     def explain(self, error: BaseException) -> str:
         """Why a request failed, with whatever else the transport has seen."""
