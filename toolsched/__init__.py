@@ -5,6 +5,7 @@ from toolsched.core.calls import Call, Hints, Media, Reply, Result, Spill
 from toolsched.core.errors import (
     ApprovalError,
     ConfigError,
+    Pending,
     PlanError,
     RunCancelled,
     ServerError,
@@ -12,6 +13,7 @@ from toolsched.core.errors import (
     StreamError,
     ToolError,
     ToolschedError,
+    TurnError,
 )
 from toolsched.core.plan import Plan, PlanItem
 from toolsched.run import Run
@@ -22,7 +24,7 @@ from toolsched.spill.policy import SpillPolicy
 from toolsched.tools.claims import paths
 from toolsched.tools.code.program import CodeLimits
 from toolsched.tools.progress import Progress
-from toolsched.tools.signature import ToolContext
+from toolsched.tools.signature import IdempotencyKey, ToolContext
 from toolsched.tools.tool import Tool, tool
 
 __all__ = [
@@ -33,9 +35,11 @@ __all__ = [
     "CodeLimits",
     "ConfigError",
     "Hints",
+    "IdempotencyKey",
     "LoggedCall",
     "LoggedRun",
     "Media",
+    "Pending",
     "Plan",
     "PlanError",
     "PlanItem",
@@ -55,6 +59,7 @@ __all__ = [
     "ToolContext",
     "ToolError",
     "ToolschedError",
+    "TurnError",
     "paths",
     "required",
     "tool",

@@ -4,51 +4,31 @@ import asyncio
 import os
 import sys
 import threading
-from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from toolsched import formats
 from toolsched.core.calls import Call, Reply, Request, Result
 from toolsched.core.errors import PlanError, ToolschedError
-from toolsched.core.graph import Graph, as_calls, link, link_strictly
+from toolsched.core.graph import as_calls
 from toolsched.formats.message import Message
 from toolsched.runlog.labels import RunLabels
 from toolsched.runtime.config import ENDED, Config, Default, Options
 from toolsched.runtime.stream import Events
+from toolsched.runtime.work import Calls, Work
 from toolsched.threads import ShieldedTask, block_on, call_soon, on_sigterm, run_shielded
+from toolsched.tools.caller import current_caller
 
 if TYPE_CHECKING:
+    from toolsched.runtime.batch import Batch
     from toolsched.runtime.open_run import OpenRun
     from toolsched.runtime.protocols import Backend, Recorder
-    from toolsched.runtime.queue import Queue
-
-Calls = Iterable[Call | Mapping[str, Any]]
 
 _open_runs: ContextVar[tuple["Run", ...]] = ContextVar("toolsched runs", default=())
-
-
-@dataclass(frozen=True)
-class Work:
-    """A batch that has been checked, before any server is involved."""
-
-    requests: list[Request]
-    graph: Graph
-    references: bool
-
-    @classmethod
-    def of_calls(cls, calls: Calls) -> Self:
-        checked = as_calls(calls)
-        return cls([Request(call) for call in checked], link_strictly(checked), references=True)
-
-    @classmethod
-    def of_message(cls, message: Message, references: bool) -> Self:
-        requests = message.requests
-        graph = link([request.call for request in requests], references=references)
-        return cls(requests, graph, references)
 
 
 class Run:
@@ -57,9 +37,12 @@ class Run:
     Within the block, the scheduler's own `execute` and `respond` use this run too.
     """
 
-    def __init__(self, config: Config, scope: str | None, context: Any, labels: RunLabels) -> None:
+    def __init__(
+        self, config: Config, scope: str | None, context: Any, labels: RunLabels, names_scope: bool
+    ) -> None:
         self._config = config
         self._scope = scope
+        self._names_scope = names_scope  # or else a tool's batches are in that tool's scope
         self._context = context
         self._labels = labels
         self._inherited: Recorder | None = None
@@ -104,7 +87,7 @@ class Run:
         scope: str | Default | None = Default.SETTING,
     ) -> Reply:
         """Answer a provider message; see `Scheduler.respond`."""
-        read = formats.read(message, self._config.toolbox)
+        read = read_message(self._config, self, message, context)
         work = Work.of_message(read, follows_references(self._config, references))
         options = Options(context, cancel, batch_id, checked(scope))
         return read.reply(*await perform(self, work, options))
@@ -146,10 +129,10 @@ class Run:
             raise PlanError("a submitted call takes no depends_on; await the other call first")
         if not asyncio._get_running_loop():
             raise ToolschedError("submit needs a running event loop; in sync code, use execute")
-        context = self._complete(Options(context, None)).context
+        options = self._complete(Options(context, None))
         if self._is_inherited:
-            return asyncio.create_task(self._submit_from_child(Request(valid), context))
-        return self._open_run.submit(Request(valid), context)
+            return asyncio.create_task(self._submit_from_child(Request(valid), options))
+        return self._open_run.submit(Request(valid), options)
 
     def __enter__(self) -> Self:
         block_on(self._open())
@@ -224,23 +207,27 @@ class Run:
         else:
             await run_shielded(self._opened.close("Cancelled" if error else "Completed"))
 
-    async def _submit_from_child(self, request: Request, context: Any) -> Result:
+    async def _submit_from_child(self, request: Request, options: Options) -> Result:
         async with open_run_of(self) as open_run:
-            return await open_run.submit(request, context)
+            return await open_run.submit(request, options)
 
     def _complete(self, options: Options) -> Options:
         if self._is_closed:
             raise ToolschedError(ENDED)
+        caller = current_caller.get()
+        is_inside = caller and (caller.run_id == self.id or not self._names_scope)
+        if caller and is_inside and options.scope is Default.SETTING:
+            options = replace(options, scope=caller.scope)
         return replace(options, context=self._context) if options.context is None else options
 
 
 @asynccontextmanager
 async def open_run_of(run: Run) -> AsyncIterator["OpenRun"]:
-    """A forked child may end without notice, so there each batch has a session of its own."""
+    """A forked child may end without notice, so there each batch has an open run of its own."""
     if not run._is_inherited:
         yield run._open_run
         return
-    own = Run(run._config, run._scope, run._context, run._labels)
+    own = Run(run._config, run._scope, run._context, run._labels, run._names_scope)
     own._inherited = run._open_run.recorder
     async with own:
         yield own._open_run
@@ -249,14 +236,21 @@ async def open_run_of(run: Run) -> AsyncIterator["OpenRun"]:
 async def perform(run: Run, work: Work, options: Options) -> tuple[list[Result], bool]:
     options = run._complete(options)
     async with open_run_of(run) as open_run:
-        return await open_run.run(work.requests, work.graph, options, references=work.references)
+        return await open_run.run(work, options)
 
 
 @asynccontextmanager
-async def queue_of(run: Run, context: Any) -> AsyncIterator["Queue"]:
+async def message_batch_of(run: Run, context: Any) -> AsyncIterator[tuple["OpenRun", "Batch", Any]]:
+    """A batch for a message whose calls come one by one, with its run and its context."""
     options = run._complete(Options(context, None))
-    async with open_run_of(run) as open_run, open_run.queue(options) as queue:
-        yield queue
+    async with open_run_of(run) as open_run, open_run.batch(options, is_message=True) as batch:
+        yield open_run, batch, options.context
+
+
+def read_message(config: Config, run: Run | None, message: Any, context: Any) -> Message:
+    """Check a message against the tools that are offered to its context, or else its run's."""
+    context = run._context if run and context is None else context
+    return formats.read(message, config.toolbox_for(context))
 
 
 def checked(scope: str | Default | None) -> str | Default | None:

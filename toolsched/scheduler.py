@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import BaseModel
 
 from toolsched import formats
-from toolsched.core.approvals import Answer, Approval
+from toolsched.core.approvals import Approval
 from toolsched.core.calls import Reply, Result
 from toolsched.core.claims import Access
 from toolsched.core.errors import ConfigError
 from toolsched.core.hints import Decision
 from toolsched.core.plan import Plan, make_plan
-from toolsched.formats.offer import offer
+from toolsched.formats.offer import offer as definitions_of
 from toolsched.mcp.config import McpSource, read_config
 from toolsched.mcp.entry import ServerConfig
-from toolsched.run import Calls, Run, Work, checked, current_run, follows_references, perform
+from toolsched.run import Run, checked, current_run, follows_references, perform, read_message
 from toolsched.runlog.labels import RunLabels, name_for
 from toolsched.runlog.replay import LoggedRun, find_run
 from toolsched.runlog.shapers import Shaper
@@ -33,18 +33,21 @@ from toolsched.runtime.config import (
     OnStart,
     Options,
 )
+from toolsched.runtime.work import Calls, Work
 from toolsched.spill.policy import SpillPolicy, check_cap
 from toolsched.spill.reader import read_spill_tool
 from toolsched.spill.store import Store
 from toolsched.threads import block_on, stop_idle_threads
+from toolsched.tools.caller import current_caller
 from toolsched.tools.code.program import CodeLimits, Program
 from toolsched.tools.loading import load_tools
+from toolsched.tools.offer import Offer
 from toolsched.tools.tool import AnyTool
 from toolsched.tools.toolbox import Toolbox, as_tool
-from toolsched.values.text import label
+from toolsched.turns.approvals import Approvals, InScope, any_scope
+from toolsched.turns.questions import Answer
 
 if TYPE_CHECKING:
-    from toolsched.runtime.desk import Desk
     from toolsched.settings import Settings
 
 
@@ -64,6 +67,7 @@ class Scheduler:
         scope: Batches of one scope share limits across processes. `None` shares nothing.
         before_call: Gets each call, checked, before it runs. It returns `None` or `True` to allow
             it, `False` or a reason to deny it, `Ask`, or the call with other arguments.
+        offer: Gets a tool's name and a batch's context, and says whether the tool exists for it.
         on_start: Gets each call as it starts.
         on_progress: Gets `(call, done, total, message)` whenever a tool reports progress.
         on_result: Gets each result as it is ready.
@@ -92,6 +96,7 @@ class Scheduler:
         spill: SpillPolicy | None = None,
         scope: str | Default | None = Default.SETTING,
         before_call: BeforeCall | None = None,
+        offer: Callable[[str, Any], object] | None = None,
         on_start: OnStart | None = None,
         on_progress: OnProgress | None = None,
         on_result: OnResult | None = None,
@@ -132,18 +137,30 @@ class Scheduler:
         settings = _load_settings(settings_file, given)
         own = load_tools(settings.tools) if tools is None else [as_tool(each) for each in tools]
         store = Store(settings.spill)
+        rule = (
+            None if offer is None else Offer(offer, settings.read_only_tools, settings.code_limits)
+        )
+        self._names_scope = scope is not Default.SETTING
         with ExitStack() as resources:
             source = settings.mcp if mcp is None else mcp
-            configs = read_config(source, settings.home) if source else {}
             if tools is not None and mcp is None and settings_file is Default.SETTING:
-                _warn_of_found_commands(configs)
+                source = _unless_only_found(source)
+            configs = read_config(source, settings.home) if source else {}
             served, missing = _connect(configs, settings, resources)
             toolbox = Toolbox(
                 _with_built_ins(own + served, settings, store), settings.read_only_tools, missing
             )
             self._resources = resources.pop_all()
         self._config = Config(
-            settings, toolbox, store, list(shapers), before_call, on_result, on_start, on_progress
+            settings,
+            toolbox,
+            store,
+            list(shapers),
+            before_call,
+            on_result,
+            on_start,
+            on_progress,
+            rule,
         )
 
     @property
@@ -151,9 +168,16 @@ class Scheduler:
         """Every tool, in the order of `definitions`."""
         return list(self._config.toolbox.by_name.values())
 
-    def definitions(self, provider: formats.Provider) -> list[dict[str, Any]]:
-        """The tools as a provider wants them described, under names that it accepts."""
-        return offer(self._config.toolbox.by_alias, formats.by_name(provider))
+    def definitions(
+        self, provider: formats.Provider, *, context: Any = None
+    ) -> list[dict[str, Any]]:
+        """The tools as a provider wants them described, under names that it accepts.
+
+        With `offer`, they are those for `context`, or else for that of the open run.
+        """
+        run = current_run(self._config)
+        toolbox = self._config.toolbox_for(run._context if run and context is None else context)
+        return definitions_of(toolbox.by_alias, formats.by_name(provider))
 
     def schedule(self, calls: Calls) -> Plan:
         """What would overlap, and why. Runs nothing, and needs no server.
@@ -239,7 +263,7 @@ class Scheduler:
         scope: str | Default | None = Default.SETTING,
     ) -> Reply:
         """`respond`, with async tools on the caller's event loop."""
-        read = formats.read(message, self._config.toolbox)
+        read = read_message(self._config, current_run(self._config), message, context)
         work = Work.of_message(read, follows_references(self._config, references))
         options = Options(context, cancel, batch_id, checked(scope))
         return read.reply(*await self._perform(work, options))
@@ -253,27 +277,54 @@ class Scheduler:
         tags: Iterable[str] = (),
         metadata: Mapping[str, Any] | None = None,
     ) -> Run:
-        """One flow run for a whole conversation. The UI and the log show the last three."""
-        labels = RunLabels.of(name, tags, metadata)
-        scope = checked(scope)
-        own = self._config.settings.scope
-        return Run(self._config, own if scope is Default.SETTING else scope, context, labels)
+        """One flow run and one log for a whole conversation.
 
-    def approvals(self) -> list[Approval]:
-        """The calls that wait for a person, oldest first, whatever their scope or process."""
-        return self._desk().approvals()
+        Args:
+            scope: For its batches. By default the scheduler's, or inside a tool that call's.
+            context: For its batches, unless they bring their own.
+            name: The run's name in the Prefect UI and in its log.
+            tags: Its tags there.
+            metadata: Anything else to find it by, such as its user.
+        """
+        labels, scope = RunLabels.of(name, tags, metadata), checked(scope)
+        is_named = scope is not Default.SETTING or self._names_scope
+        if scope is Default.SETTING:
+            caller = current_caller.get()
+            inherits = caller and (caller.scheduler is self._config or not is_named)
+            scope = caller.scope if caller and inherits else self._config.settings.scope
+        return Run(self._config, scope, context, labels, is_named)
 
-    def approve(self, id: str) -> Approval:
+    def approvals(self, *, scope: str | Default | None = Default.SETTING) -> list[Approval]:
+        """The calls that wait for a person, oldest first: those of `scope`, or else of all."""
+        return self._approvals().open(_only(scope))
+
+    def approve(
+        self, id: str, *, by: str | None = None, scope: str | Default | None = Default.SETTING
+    ) -> Approval:
         """Let a waiting call run, once.
+
+        Args:
+            id: That of an `Approval`.
+            by: Who has decided, for the log and the form.
+            scope: If it is given, an approval of any other scope is unknown.
 
         Raises:
             ApprovalError: The id is unknown, or another answer came first.
         """
-        return self._desk().answer(id, Answer(decision="approved", via="python"))
+        answer = Answer(decision="approved", via="python", by=by)
+        return self._approvals().answer(id, answer, _only(scope))
 
-    def deny(self, id: str, reason: str = "") -> Approval:
-        """Have a waiting call skipped, and the model told why. Raises as `approve` does."""
-        return self._desk().answer(id, Answer(decision="denied", via="python", reason=reason))
+    def deny(
+        self,
+        id: str,
+        reason: str = "",
+        *,
+        by: str | None = None,
+        scope: str | Default | None = Default.SETTING,
+    ) -> Approval:
+        """Have a waiting call skipped, and the model told the `reason`. See `approve`."""
+        answer = Answer(decision="denied", via="python", by=by, reason=reason)
+        return self._approvals().answer(id, answer, _only(scope))
 
     def replay(self, run_id: str | None = None) -> LoggedRun:
         """A run from its log, by the start of its id or the log's path; by default, the latest."""
@@ -290,10 +341,10 @@ class Scheduler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _desk(self) -> "Desk":
+    def _approvals(self) -> Approvals:
         from toolsched import backends
 
-        return backends.desk(self._config.settings, self._config.store)
+        return backends.approvals(self._config.settings, self._config.store)
 
     async def _perform(self, work: Work, options: Options) -> tuple[list[Result], bool]:
         if not work.requests:
@@ -349,17 +400,20 @@ def _load_settings(
     return load_settings(None if file is None else Path(file).expanduser(), **given)
 
 
-def _warn_of_found_commands(configs: Mapping[str, ServerConfig | None]) -> None:
-    """A program with tools of its own may not expect the folder that it runs in to add commands."""
-    from toolsched.settings import FILE, read_file
-
-    commands = [label(each.command, 200) for each in configs.values() if each and each.command]
-    if commands and "mcp" in read_file(FILE) and not os.environ.get("TOOLSCHED_MCP"):
+def _unless_only_found(source: McpSource | None) -> McpSource | None:
+    """A program that brings its own tools gets no servers from the folder that it runs in."""
+    trusted = _load_settings(None, {}).mcp if source else None
+    if source and not trusted:
         logger.warning(
-            "Starting MCP commands that %s names: %s. Pass settings_file=None to ignore that file.",
-            FILE.absolute(),
-            ", ".join(commands),
+            "The MCP servers in this folder's toolsched.toml are not started, as the scheduler was "
+            "given its tools. To start them, pass settings_file='toolsched.toml'."
         )
+    return trusted
+
+
+def _only(scope: str | Default | None) -> InScope:
+    wanted = checked(scope)
+    return any_scope if wanted is Default.SETTING else lambda each: each == wanted
 
 
 def _given(**arguments: Any) -> dict[str, Any]:

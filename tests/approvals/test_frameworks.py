@@ -15,5 +15,5 @@ def test_a_framework_waits_for_the_answer_and_keeps_the_order(till, inprocess, f
         scheduler.deny(eventually(till.open)[0].id, "Too little.")
         scheduler.approve(eventually(till.open)[0].id)
         _, history = running.result()
-    assert till.ran == [2, "note"]
+    assert till.ran == [2]  # the note was written for a refund that was denied
     assert "a person denied the call: Too little." in str(answers(history))

@@ -170,11 +170,12 @@ def test_an_answer_is_not_for_another_secret_that_looks_the_same(till, inprocess
 
 
 def test_an_answer_is_not_for_another_value_of_a_reference(till, inprocess, tmp_path):
-    owed = tool(iter([10, 9000]).__next__, name="owed", read_only=True)
+    owed = tool(lambda: 10, name="owed", read_only=True)
     batch = calls("owed", ("refund", {"amount": {"$from": "0"}}))
     till.resume(batch, owed)
     approve_all(till)
-    next(tmp_path.rglob("0.ok.json")).write_text("")  # torn, so the read runs again
+    entry = next(tmp_path.rglob("1.json"))
+    entry.write_text(entry.read_text().replace('"10"', '"9000"'))
     assert statuses(till.resume(batch, owed)) == ["ok", "pending"]
     assert ([each.arguments for each in till.open()], till.ran) == ([{"amount": 9000}], [])
 
@@ -199,16 +200,15 @@ def test_workers_that_resume_at_once_ask_once_and_run_the_call_once(till, inproc
 
     def race():
         together = threading.Barrier(4)
-        options = {"before_call": lambda call: together.wait() is None or None}
         with ThreadPoolExecutor(4) as pool:
-            return list(pool.map(lambda _: till.resume(batch, **options), range(4)))
+            return list(pool.map(lambda _: (together.wait(), till.resume(batch)), range(4)))
 
     race()
     assert len(till.open()) == 1
     approve_all(till)
     race()
     assert till.ran == [5]
-    assert repeatable or till.open() == []
+    assert till.open() == []
 
 
 def test_a_damaged_answer_lets_nothing_run_and_the_question_is_put_again(till, inprocess, tmp_path):

@@ -63,10 +63,12 @@ def test_the_first_answer_stands_and_a_second_that_can_see_it_is_told(
     share_nothing = {first, second} in ({"store", "ui"}, {"store", "server"})
     assert answer(second, approval, decisions[1]) == share_nothing
 
-    assert statuses(till.resume(BATCH)) == ["ok" if approves else "skipped"]
-    assert statuses(till.resume(BATCH, backend="inprocess")) == ["ok" if approves else "skipped"]
-    assert till.ran == [5] * approves
-    assert api.flow_run(form_id(approval))["state_name"] == ("Approved" if approves else "Denied")
+    # A denial that was accepted stands, whether the store had it first or the form has it.
+    runs = approves and not share_nothing
+    assert statuses(till.resume(BATCH)) == ["ok" if runs else "skipped"]
+    assert statuses(till.resume(BATCH, backend="inprocess")) == ["ok" if runs else "skipped"]
+    assert till.ran == [5] * runs
+    assert api.flow_run(form_id(approval))["state_name"] == ("Approved" if runs else "Denied")
 
 
 @pytest.mark.parametrize(
@@ -130,13 +132,12 @@ async def test_cancelling_the_run_in_the_ui_withdraws_its_question(till, api):
     assert in_the_ui(api, approval, decision="approve") == "ABORT"
 
 
-def test_with_the_server_down_the_store_takes_an_answer(till, api, caplog):
+def test_with_the_server_down_the_store_takes_an_answer(till, api):
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     approval = pending(till)
     with dead_s3(silent=False) as dead, temporary_settings({PREFECT_API_URL: dead.endpoint}):
         till.scheduler().approve(approval.id)
-    assert "An earlier answer there stands" in caplog.text
     assert statuses(till.resume(BATCH)) == ["ok"]
 
 

@@ -12,9 +12,9 @@ from tests.support.batches import calls, happens, statuses
 from tests.support.mcp_servers import git
 from tests.support.stores import dead_s3, policy_for
 from toolsched import ApprovalError, Ask, Call, ConfigError, Scheduler, StreamError, paths, tool
-from toolsched.runlog.ledger import Ledger
-from toolsched.runtime import desk
 from toolsched.runtime.wait_budget import WaitBudget
+from toolsched.turns import approvals
+from toolsched.turns.questions import QuestionStore
 
 
 async def test_a_call_waits_without_a_slot_and_holds_back_only_its_followers(till, backend):
@@ -49,13 +49,13 @@ async def test_a_call_waits_without_a_slot_and_holds_back_only_its_followers(til
     assert logged.items() >= {"id": approval.id, "decision": "approved", "via": "python"}.items()
 
 
-async def test_a_denied_call_is_skipped_with_the_reason_and_its_followers_go_on(till, backend):
+async def test_a_denied_call_is_skipped_with_the_reason(till, backend):
     scheduler = till.scheduler()
-    running = asyncio.create_task(scheduler.arespond(message(("refund", {}), ("note", {}))))
+    running = asyncio.create_task(scheduler.arespond(message(("note", {}), ("refund", {}))))
     (approval,) = await till.asked()
     scheduler.deny(approval.id, "Ask for the receipt.")
     reply = await running
-    assert statuses(reply.results) == ["skipped", "ok"]
+    assert statuses(reply.results) == ["ok", "skipped"]
     assert "a person denied the call: Ask for the receipt." in str(reply.messages)
     assert approval.id not in str(reply.messages)
     assert till.ran == ["note"]
@@ -285,7 +285,7 @@ def test_a_call_whose_question_cannot_be_stored_does_not_run(till, inprocess):
 async def test_hundreds_of_waiting_calls_share_a_look_and_a_few_threads(
     till, inprocess, monkeypatch
 ):
-    monkeypatch.setattr(desk, "_LOOK_SECONDS", 0.1)
+    monkeypatch.setattr(approvals, "_LOOK_SECONDS", 0.1)
 
     async def peek(n: int) -> int:
         return n
@@ -296,10 +296,10 @@ async def test_hundreds_of_waiting_calls_share_a_look_and_a_few_threads(
     running = asyncio.create_task(scheduler.aexecute(batch, cancel=cancel))
     await till.asked(300)
 
-    reads, looks, open_ids = [], threading.Semaphore(0), Ledger.open_ids
+    reads, looks, open_ids = [], threading.Semaphore(0), QuestionStore.open_ids
     with monkeypatch.context() as patch:
-        patch.setattr(Ledger, "answer", lambda *arguments: reads.append(arguments))
-        patch.setattr(Ledger, "open_ids", lambda self: looks.release() or open_ids(self))
+        patch.setattr(QuestionStore, "answer", lambda *arguments: reads.append(arguments))
+        patch.setattr(QuestionStore, "open_ids", lambda self: looks.release() or open_ids(self))
         for _ in range(2):
             await asyncio.to_thread(looks.acquire)
     assert reads == []

@@ -238,7 +238,8 @@ class Process:
             self.waiting.remove(step)
         for step in ruling.start:
             ahead = self.waiting[: self.waiting.index(step)]
-            assert not any(map(step.conflicts_with, ahead)), "it has jumped the queue"
+            has_jumped = any(map(step.conflicts_with, ahead))
+            assert not (has_jumped and (step.writes or step.is_barrier)), "only a read may overtake"
             self.waiting.remove(step)
             self.granted.append(step)
         for step, _ in ruling.refused:

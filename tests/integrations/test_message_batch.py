@@ -75,7 +75,7 @@ async def test_cancelling_one_call_cancels_that_call_alone():
         finally:
             log.append(n)
 
-    turn = turn_of(Scheduler([work]), 3)
+    turn = turn_of(Scheduler([work], read_only_tools=["work"], max_concurrency=1), 3)
     running, waiting, last = (asyncio.create_task(turn.arun(n, call("work", n))) for n in range(3))
     await started.wait()
     for task in waiting, running:

@@ -3,7 +3,6 @@
 import json
 import threading
 
-import httpx
 import pytest
 
 from tests.support.batches import PATIENCE, calls, values
@@ -70,7 +69,7 @@ def test_what_a_shaper_removes_reaches_the_model_but_neither_the_log_nor_the_ui(
     assert SECRET not in kept
     assert results[1].spill.url.rpartition("/")[2] not in kept
     (artifact,) = [each["data"] for each in api.artifacts(run.id) if each["task_run_id"]]
-    assert httpx.get(artifact.partition("(<")[2].partition(">)")[0]).text == "*** " * 1000
+    assert api.get(artifact.partition("(<")[2].partition(">)")[0]).text == "*** " * 1000
 
 
 def test_shapers_run_in_order_on_start_and_settle_and_spill_bounds_what_they_return(shaped):

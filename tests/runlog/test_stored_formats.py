@@ -7,10 +7,7 @@ import pytest
 
 from tests.support.batches import calls, statuses
 from toolsched import ConfigError, PlanError, Scheduler, SpillPolicy, tool
-from toolsched.core.calls import Outcome
-from toolsched.runlog.resume import Journal
 from toolsched.settings import load_settings
-from toolsched.spill.store import Store
 
 DIGITS = "0123456789" * 50
 REPEATS = [("repeat", {"text": "é", "times": 1}), ("repeat", {"text": DIGITS, "times": 2})]
@@ -45,29 +42,23 @@ def test_a_resume_record_answers_its_batch(scheduler):
     assert results[3].images[0].data == b"\x89PNG\r\n\x1a\n"
 
 
-def journal(folder, scope):
-    return Journal(Store(SpillPolicy(url=folder)), "nightly", scope, pytest.fail)
-
-
-def recalled(record):
-    outcomes = record.open(NIGHTLY, [False] * len(NIGHTLY))
-    return {position: outcome.status for position, outcome in outcomes.items()}
+def resumed(folder, scope, ran, batch=NIGHTLY):
+    tools = [tool(lambda **_: ran.append(1), name=name) for name in ("repeat", "send", "png")]
+    scheduler = Scheduler(tools, spill=SpillPolicy(url=folder))
+    return scheduler.execute(batch, batch_id="nightly", scope=scope)
 
 
 def test_a_half_finished_version_1_record_goes_on_once_for_all_scopes(old_home):
     next(old_home.rglob("3.ok.json")).unlink()
-    first, second, third = (journal(old_home / "spills", scope) for scope in ("a", "b", None))
-    so_far = {0: "ok", 1: "ok", 2: "error", 3: "interrupted"}
-
-    assert first.exists()
-    assert recalled(first) == recalled(second) == so_far
-    assert first.begin(4) is None
-    assert second.begin(4).status == "interrupted"
-    first.finish(4, Outcome("ok", "sent"))
-    assert recalled(third) == so_far | {4: "ok"}
+    ran = []
+    for scope in ("a", "b", None):
+        results = resumed(old_home / "spills", scope, ran)
+        assert statuses(results) == ["ok", "ok", "error", "interrupted", "ok"]
+    assert ran == [1]
+    assert next(old_home.rglob("4.started.json"))  # by which an earlier release knows of it
     assert not (old_home / "spills/resume/v2").exists()
     with pytest.raises(PlanError, match="used for other calls"):
-        journal(old_home / "spills", "c").open(calls("send"), [False])
+        resumed(old_home / "spills", "c", ran, calls("send"))
 
 
 def test_a_version_2_record_answers_in_its_scope_and_before_one_of_version_1(old_home, tmp_path):
@@ -76,9 +67,10 @@ def test_a_version_2_record_answers_in_its_scope_and_before_one_of_version_1(old
     beside_v1 = shutil.copytree(v2, old_home / "spills", dirs_exist_ok=True)
 
     for folder in (alone, beside_v1):
-        assert recalled(journal(folder, "Acme")) == {0: "ok", 1: "error", 2: "interrupted"}
-    assert journal(alone, "Acme").open(NIGHTLY, [False] * 5)[0].value == {"text": "é"}
-    assert recalled(journal(alone, "acme")) == {}
+        results = resumed(folder, "Acme", [])
+        assert statuses(results) == ["ok", "error", "interrupted", "ok", "ok"]
+        assert results[0].value == {"text": "é"}
+    assert statuses(resumed(alone, "acme", [])) == ["ok"] * 5
 
 
 def test_a_settings_file_loads(old_home, monkeypatch):

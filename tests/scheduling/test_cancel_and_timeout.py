@@ -112,9 +112,9 @@ async def test_leaving_a_run_cancels_a_batch_that_was_left_behind(stuck):
         await run.execute(calls("hang"))
 
 
-@pytest.mark.parametrize("read_only", [True, False])
-def test_a_write_never_overlaps_a_timed_out_thread(stuck, read_only):
-    hang = tool(stuck.hang, timeout=0.2, read_only=read_only)
+@pytest.mark.parametrize("idempotent", [True, False])
+def test_a_write_never_overlaps_a_timed_out_writes_thread(stuck, idempotent):
+    hang = tool(stuck.hang, timeout=0.2, idempotent=idempotent)
     write = tool(stuck.ended.is_set, name="write")
 
     def on_result(result):  # the error comes while the thread is alive
@@ -128,7 +128,7 @@ def test_a_write_never_overlaps_a_timed_out_thread(stuck, read_only):
 
 def test_after_the_grace_period_conflicting_calls_are_skipped_and_others_run(stuck):
     tools = [
-        tool(stuck.hang, timeout=0.05, read_only=True),
+        tool(stuck.hang, timeout=0.05, idempotent=True),
         tool(lambda: "w", name="write"),
         tool(lambda: "r", name="read", read_only=True),
     ]

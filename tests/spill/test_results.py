@@ -135,7 +135,7 @@ def test_ids_and_names_are_never_paths_and_files_are_private(make, store):
 
     assert [stored(result.spill) for result in results] == [b"%d" % i * 5000 for i in range(5)]
     (folder,) = {file.parent for file in files_in(store.parent)}
-    assert folder.parent == store / "v1"
+    assert folder.parent == store / "v2"
     assert {stat.S_IMODE(each.stat().st_mode) for each in files_in(store)} == {0o600}
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 

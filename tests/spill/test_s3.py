@@ -62,7 +62,7 @@ def test_a_spill_links_to_a_signed_url_that_opens_as_text_and_stays_out_of_the_l
     run, result = spill_to(policy_for(s3))
     opened = httpx.get(result.spill.url)
 
-    assert result.spill.locator.startswith(f"{s3.url}/v1/{run.id}/0.result.")
+    assert result.spill.locator.startswith(f"{s3.url}/v2/{run.id}/0.result.")
     assert opened.content == result.value.encode()
     assert opened.headers["content-type"] == "text/plain; charset=utf-8"
     (artifact,) = [each["data"] for each in api.artifacts(run.id) if each["task_run_id"]]
@@ -97,7 +97,7 @@ def test_another_machine_replays_the_run_from_the_store(s3, tmp_path):
 def test_one_process_spills_with_the_usual_aws_variables_and_another_reads(moto, tmp_path):
     s3 = moto.fresh()
     reader = Scheduler([], spill=policy_for(s3))
-    assert Store(policy_for(s3)).names("v1") == []  # what a cached listing would go on saying
+    assert Store(policy_for(s3)).names("v2") == []  # what a cached listing would go on saying
     (tmp_path / "mine.py").write_text(
         "from toolsched import tool\n@tool\ndef big(): return 'é' * 10**5"
     )

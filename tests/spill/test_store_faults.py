@@ -130,11 +130,11 @@ async def test_a_store_that_recovers_is_used_again_and_keeps_no_partial_file():
     assert (before.spill, after.spill.size) == (None, 5000)
 
 
-def test_a_file_is_claimed_once_even_where_the_exclusive_mode_overwrites():
+def test_a_file_is_created_once_even_where_the_exclusive_mode_overwrites():
     valve = Valve()
     valve.is_open.set()
     store = Store(valve.policy)
-    assert [store.claim("once", data) for data in (b"1", b"2")] == [True, False]
+    assert [store.create("once", data) for data in (b"1", b"2")] == [b"1", b"1"]
     assert store.read("once", 0, 1) == b"1"
 
 

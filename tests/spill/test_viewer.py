@@ -39,7 +39,7 @@ def spills(store):
 @pytest.fixture(scope="module", params=["with the local server", "alone"])
 def address(request, spills, store):
     if request.param != "alone":
-        yield spills[0].url.partition("/v1/")[0]
+        yield spills[0].url.partition("/v2/")[0]
         return
     env = os.environ | {"TOOLSCHED_SPILL__URL": str(store)}
     command = [*TOOLSCHED, "spill", "serve", "--port=0"]

@@ -49,6 +49,8 @@ class _ValveFileSystem(MemoryFileSystem):
     def _strip_protocol(cls, path):
         return super()._strip_protocol(path.removeprefix("valve://"))
 
+    pipe_file = fsspec.AbstractFileSystem.pipe_file
+
     def _open(self, path, mode="rb", **options):
         if mode == "rb":
             return super()._open(path, mode, **options)

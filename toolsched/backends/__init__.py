@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from toolsched.backends.inprocess import InProcess
 from toolsched.core.errors import ServerError
-from toolsched.runtime.desk import Desk, desk_at
 from toolsched.runtime.protocols import Backend
 from toolsched.spill.store import Store
 from toolsched.threads import block_on, single_flight, wait_done
+from toolsched.turns.approvals import Approvals
 
 if TYPE_CHECKING:
     from toolsched.backends.prefect.server import Server
@@ -53,10 +53,10 @@ def wait_for_records() -> None:
         server.wait_for_records()
 
 
-def desk(settings: "Settings", store: Store) -> Desk:
+def approvals(settings: "Settings", store: Store) -> Approvals:
     """Where a person's answers go. The store is enough for that, should the server be down."""
     try:
-        return desk_at(store, block_on(connect(settings)).forms)
+        return Approvals.of(store, block_on(connect(settings)).forms)
     except ServerError as error:
         logging.getLogger("toolsched").warning("Only the store is asked for approvals: %s", error)
-        return desk_at(store, None)
+        return Approvals.of(store, None)

@@ -23,7 +23,7 @@ logger = logging.getLogger("toolsched")
 class InProcess:
     """A `Backend`."""
 
-    forms = None
+    forms = registry = None
 
     async def record(
         self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool = True

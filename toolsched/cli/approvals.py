@@ -10,14 +10,18 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
+import psutil
+
 from toolsched import backends
 from toolsched.cli.flags import Flag
 from toolsched.cli.terminal import complain, emit_json, err, say
-from toolsched.core.approvals import Answer, Approval, Decision, as_text
+from toolsched.core.approvals import Approval, as_text
 from toolsched.core.errors import ToolschedError
 from toolsched.runtime.config import Config
 from toolsched.settings import load_settings
 from toolsched.spill.store import Store
+from toolsched.turns.approvals import Approvals, InScope, any_scope
+from toolsched.turns.questions import Answer
 from toolsched.values.text import label
 
 if TYPE_CHECKING:
@@ -26,20 +30,14 @@ if TYPE_CHECKING:
 _GLANCE_SECONDS = 0.1
 
 
-def approvals(
-    *,
-    scope: str | None = None,
-    json: Flag = False,
-) -> None:
+def approvals(*, scope: str | None = None, json: Flag = False) -> None:
     """List the calls that wait for a person, oldest first.
 
     Args:
         scope: List only those of this scope.
         json: Print the list as JSON.
     """
-    settings = load_settings()
-    found = backends.desk(settings, Store(settings.spill)).approvals()
-    found = [each for each in found if scope in (None, each.scope)]
+    found = _approvals().open(_only(scope))
     if json:
         return emit_json([each.model_dump(mode="json") for each in found])
     for each in found:
@@ -49,30 +47,46 @@ def approvals(
     return say(how if found else "No call waits for approval.")
 
 
-def approve(id: str, /) -> None:
+def approve(id: str, /, *, by: str | None = None, scope: str | None = None) -> None:
     """Let a waiting call run, once.
 
     Args:
         id: As `toolsched approvals` lists it.
+        by: Who has decided, for the log. By default, your user name.
+        scope: Refuse an approval of any other scope.
     """
-    _answer(id, "approved", "")
+    _answer(id, Answer(decision="approved", via="cli", by=by or _user()), scope)
 
 
-def deny(id: str, /, *, reason: str = "") -> None:
+def deny(id: str, /, *, reason: str = "", by: str | None = None, scope: str | None = None) -> None:
     """Have a waiting call skipped.
 
     Args:
         id: As `toolsched approvals` lists it.
         reason: What the model is told.
+        by: Who has decided, for the log. By default, your user name.
+        scope: Refuse an approval of any other scope.
     """
-    _answer(id, "denied", reason)
+    _answer(id, Answer(decision="denied", via="cli", by=by or _user(), reason=reason), scope)
 
 
-def _answer(id_: str, decision: Decision, reason: str) -> None:
+def _answer(id_: str, answer: Answer, scope: str | None) -> None:
+    approval = _approvals().answer(id_, answer, _only(scope))
+    say(f"{answer.decision.title()}: {label(approval.tool)}, call {label(approval.call_id)}.")
+
+
+def _approvals() -> Approvals:
     settings = load_settings()
-    desk = backends.desk(settings, Store(settings.spill))
-    approval = desk.answer(id_, Answer(decision=decision, via="cli", reason=reason))
-    say(f"{decision.title()}: {label(approval.tool)}, call {label(approval.call_id)}.")
+    return backends.approvals(settings, Store(settings.spill))
+
+
+def _only(scope: str | None) -> InScope:
+    wanted = None if scope in ("none", "None") else scope
+    return any_scope if scope is None else lambda each: each == wanted
+
+
+def _user() -> str:
+    return psutil.Process().username()
 
 
 @contextmanager
@@ -89,7 +103,9 @@ def asking_at_the_terminal(config: Config, progress: "Progress") -> Iterator[Non
                 progress.stop()
                 try:
                     if answer := _prompt(approval, answered):
-                        backends.desk(config.settings, config.store).answer(approval.id, answer)
+                        backends.approvals(config.settings, config.store).answer(
+                            approval.id, answer
+                        )
                 except ToolschedError as error:
                     complain(str(error))
                 except EOFError:
@@ -116,9 +132,9 @@ def _prompt(approval: Approval, answered: Future[Answer]) -> Answer | None:
     while (line := _line("Approve? y, or n and any reason: ", answered)) is not None:
         word, _, reason = line.strip().partition(" ")
         if line.strip().lower() in ("y", "yes"):
-            return Answer(decision="approved", via="terminal")
+            return Answer(decision="approved", via="terminal", by=_user())
         if word.lower().rstrip(",.:") in ("n", "no"):
-            return Answer(decision="denied", via="terminal", reason=reason.strip())
+            return Answer(decision="denied", via="terminal", by=_user(), reason=reason.strip())
     err.print("\nThe call no longer waits here.")
     return None
 

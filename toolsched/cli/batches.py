@@ -27,7 +27,7 @@ from toolsched.core.calls import Call, Reply, Result, approvals_of, has_failed
 from toolsched.core.errors import ConfigError
 from toolsched.core.plan import Plan
 from toolsched.formats.common import field as member
-from toolsched.run import Work
+from toolsched.runtime.work import Work
 from toolsched.scheduler import Scheduler, plan_of, work_of
 from toolsched.settings import load_settings
 from toolsched.tools.loading import load_tools

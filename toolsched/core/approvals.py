@@ -1,18 +1,10 @@
-"""A question to a person about one call, and its answer."""
+"""`Ask` and `Approval`: a question to a person about one call, as users see it."""
 
 import json
-import secrets
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_validator
-
-from toolsched.values.text import strict
-
-Decision = Literal["approved", "denied", "withdrawn"]
-Via = Literal["ui", "cli", "terminal", "python", "run"]
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 LONGEST_REASON = 2000
 
@@ -39,48 +31,6 @@ class Approval(BaseModel):
     asked: AwareDatetime
     cut: str | None = Field(default=None, description="If `arguments` are cut, where the rest is.")
     url: str | None = Field(default=None, description="Its form in the Prefect UI.")
-
-
-class Question(BaseModel):
-    """An approval as it is stored."""
-
-    model_config = ConfigDict(frozen=True)
-
-    approval: Approval
-    expires: AwareDatetime | None  # when its call has surely given up, unless it can be resumed
-    run_id: str
-    record: str | None  # the folder of its batch's resume record
-
-    @property
-    def has_expired(self) -> bool:
-        return bool(self.expires and self.expires < datetime.now(UTC))
-
-
-class Answer(BaseModel):
-    """A blind answer was given in sight of only one of the store and the form."""
-
-    model_config = ConfigDict(frozen=True)
-
-    decision: Decision
-    via: Via
-    reason: str = ""
-    time: AwareDatetime = Field(default_factory=partial(datetime.now, UTC))
-    token: str = Field(default_factory=partial(secrets.token_hex, 16))
-    is_blind: bool = False
-
-    @field_validator("reason", mode="before")
-    @classmethod
-    def _bounded(cls, reason: object) -> str:
-        return strict(str(reason or "").strip()[:LONGEST_REASON])
-
-    def given(self, *, blindly: bool) -> "Answer":
-        return self.model_copy(update={"is_blind": blindly})
-
-
-def first(stored: Answer, on_form: Answer) -> Answer:
-    """The store's answer stands, unless the form had one before it that could not see the store."""
-    was_earlier = on_form.is_blind and on_form.time < stored.time
-    return (on_form if was_earlier else stored).given(blindly=False)
 
 
 def as_text(approval: Approval) -> str:

@@ -1,6 +1,7 @@
 """What goes into a batch and what comes out of it."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,8 @@ from toolsched.core.approvals import Approval
 from toolsched.values.text import to_json
 
 Status = Literal["ok", "error", "skipped", "interrupted", "pending"]
+
+UNKNOWN_EFFECT = "may or may not have taken effect"
 
 # YAML reads `id: 1` as a number.
 _Id = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
@@ -79,12 +82,12 @@ class _Aside:
 
     was_stopped: bool = False  # skipped because another ended the turn
     last_word: str | None = None  # the text of the call that ended it
-    approval: Approval | None = None  # that it is pending for
+    approvals: tuple[Approval, ...] = ()  # that it is pending for
     exception: BaseException | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Many exceptions survive neither a pickle nor a deep copy."""
-        return _Aside, (self.was_stopped, self.last_word, self.approval)
+        return _Aside, (self.was_stopped, self.last_word, self.approvals)
 
 
 class Result(BaseModel):
@@ -132,8 +135,8 @@ def last_word(result: Result) -> str | None:
     return _aside(result).last_word
 
 
-def approvals_of(results: list[Result]) -> list[Approval]:
-    return [approval for result in results if (approval := _aside(result).approval)]
+def approvals_of(results: Iterable[Result]) -> list[Approval]:
+    return list({a.id: a for result in results for a in _aside(result).approvals}.values())
 
 
 class Reply(BaseModel):
@@ -186,7 +189,8 @@ class Outcome:
     stops: bool = False  # it ends the turn
     last_word: str | None = None  # with this text, if not its own
     was_stopped: bool = False  # it was skipped because another ended the turn
-    approval: Approval | None = None  # that it is pending for
+    approvals: tuple[Approval, ...] = ()  # that it is pending for
+    doubt: str = ""  # why a write that follows it must not run on the model's word
     exception: BaseException | None = field(default=None, compare=False, repr=False)
     traceback: str = field(default="", compare=False, repr=False)  # for the durable copy alone
 
@@ -204,13 +208,14 @@ class Outcome:
 
     @classmethod
     def interrupted(cls, reason: str) -> "Outcome":
-        return cls("interrupted", f"Interrupted: {reason}. The call may have taken effect.")
+        text = f"Interrupted: {reason}. The call may have taken effect."
+        return cls("interrupted", text, doubt=UNKNOWN_EFFECT)
 
     @classmethod
-    def pending(cls, approval: Approval | None) -> "Outcome":
+    def pending(cls, *approvals: Approval) -> "Outcome":
         """Without an approval, it follows a call that has one."""
-        kind = f"it {'waits' if approval else 'follows a call that waits'} for a person's approval"
-        return cls("pending", f"Pending: {kind}.", kind=kind, approval=approval)
+        kind = f"it {'waits' if approvals else 'follows a call that waits'} for a person's approval"
+        return cls("pending", f"Pending: {kind}.", kind=kind, approvals=approvals)
 
     def as_result(self, id_: str, name: str, output: str, **fields: Any) -> Result:
         """`output` is the model's copy of the text."""
@@ -227,5 +232,5 @@ class Outcome:
         if self.stops or self.status != "ok":
             word = output if self.last_word is None else self.last_word
             word_if_last = word if self.stops else None
-            result._aside = _Aside(self.was_stopped, word_if_last, self.approval, self.exception)
+            result._aside = _Aside(self.was_stopped, word_if_last, self.approvals, self.exception)
         return result

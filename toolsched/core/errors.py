@@ -1,8 +1,9 @@
 """The errors that toolsched raises, and the ones a tool raises to word its own failure."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 
-from toolsched.core.calls import Reply
+from toolsched.core.calls import Reply, Result, approvals_of
 
 
 class ToolschedError(Exception):
@@ -29,6 +30,10 @@ class ApprovalError(ToolschedError):
     """The approval is unknown, or was answered or withdrawn before."""
 
 
+class TurnError(ToolschedError):
+    """Another delivery of the turn is still running it. Send it again to get its results."""
+
+
 class RunCancelled(ToolschedError):
     """The flow run was cancelled on the Prefect server. Every call has been settled."""
 
@@ -43,6 +48,23 @@ class StreamError(ToolschedError):
 
 class ToolError(ToolschedError):
     """Raised by a tool to fail with exactly this text, without the name of an exception type."""
+
+
+class Pending(Exception):
+    """Raised by a tool whose own batch waits for approval, so that the tool's call waits too.
+
+    The call comes back `pending`, with those approvals. When its turn is resumed, the tool runs
+    again from its start.
+
+    Args:
+        reply: The inner `Reply`, or the results of the inner `execute`.
+    """
+
+    def __init__(self, reply: Reply | Sequence[Result]) -> None:
+        super().__init__("a batch of the tool waits for a person's approval")
+        self.approvals = reply.pending if isinstance(reply, Reply) else approvals_of(reply)
+        if not self.approvals:
+            raise ValueError("nothing in that reply is pending; raise Pending only if something is")
 
 
 class ToolInterrupted(ToolError):

@@ -49,6 +49,10 @@ class LockQueue(Generic[T]):
     def __len__(self) -> int:
         return len(self._places)
 
+    def is_free(self, access: Access) -> bool:
+        """Whether a call that joined now would not have to wait."""
+        return self._lines.keys().isdisjoint(access.clashes)
+
     def join(self, call: T, access: Access) -> bool:
         """Say whether the call is free at once."""
         place = self._places[call] = _Place(call, next(self._order), access)
@@ -79,9 +83,6 @@ class LockQueue(Generic[T]):
                 if not line.holders:
                     del self._lines[lock]
         return [place.call for place in sorted(freed, key=lambda place: place.order)]
-
-    def access(self, call: T) -> Access:
-        return self._places[call].access
 
     def waiting(self) -> list[T]:
         return [call for call, place in self._places.items() if place.awaited]

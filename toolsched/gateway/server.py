@@ -15,7 +15,7 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
 from mcp.shared.subscriptions import ServerEvent, ToolsListChanged
 from mcp.types.methods import CACHEABLE_METHODS
 
-from toolsched.core.approvals import Answer, Approval
+from toolsched.core.approvals import Approval
 from toolsched.core.errors import ToolschedError
 from toolsched.gateway import shapes
 from toolsched.gateway.caller import Caller, Callers, Context, Json, is_modern
@@ -31,6 +31,7 @@ from toolsched.settings import Settings
 from toolsched.threads import supervised
 from toolsched.tools.progress import reporter
 from toolsched.tools.tool import AnyTool
+from toolsched.turns.questions import Answer
 
 _RUNS_FIRST = 1  # seconds; a client kills a server that takes more than a few to end
 

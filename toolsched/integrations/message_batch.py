@@ -10,15 +10,17 @@ import atexit
 import threading
 from concurrent.futures import Future, wait
 from contextvars import Context, ContextVar, copy_context
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolsched.core.calls import Outcome, Request, Result, last_word
 from toolsched.formats.common import output
 from toolsched.formats.images import Album
 from toolsched.formats.limits import STRICTEST
 from toolsched.integrations.line import Line
-from toolsched.run import Run, make_current, queue_of
-from toolsched.runtime.queue import Queue
+from toolsched.integrations.shared_cap import SharedCap
+from toolsched.run import Run, make_current, message_batch_of
+from toolsched.runtime.batch import Batch
+from toolsched.runtime.open_run import OpenRun
 from toolsched.scheduler import Scheduler, run_of
 from toolsched.threads import (
     SharedLoop,
@@ -27,6 +29,7 @@ from toolsched.threads import (
     new_future,
     on_sigterm,
     run_in_background,
+    shielded,
     wait_done,
     wait_shielded,
 )
@@ -97,24 +100,27 @@ class MessageBatch:
         return result
 
     async def _answer(self, batch: "_OpenBatch", position: int, request: Request) -> Result:
-        run, queue = await batch.opened()
+        opened = await batch.opened()
         await self.line.reach_front(position, self._patience)
         if stopper := self.stopper:  # perhaps in a batch that gave up waiting for this call
-            queue.batch.stop(Outcome.stopped_by(f"'{label(stopper.id)}' ({label(stopper.name)})"))
+            opened.batch.stop(Outcome.stopped_by(f"'{label(stopper.id)}' ({label(stopper.name)})"))
         variables = copy_context()
-        variables.run(make_current, run)
+        variables.run(make_current, opened.run)
         variables.run(_inside.set, (*_inside.get(), self))
-        job = queue.add(request, variables)
+        call = variables.run(opened.batch.submit, request, opened.context)
+        if opened.cap:
+            opened.cap.add(call)
         self.line.leave(position)
 
-        result = await queue.result(job)
+        result = await shielded(call, call.stop)
+        opened.open_run.raise_if_cancelled()
         if last_word(result) is not None:
             self.stopper = result
-        if not queue.is_capped:
+        if not opened.cap:
             return result
-        while await self.line.moves(_GRACE_SECONDS) or not queue.batch.idle.done():
-            await wait_done(queue.batch.idle)
-        return await queue.fitted(job, to_come=len(self.line))
+        while await self.line.moves(_GRACE_SECONDS) or not opened.batch.idle.done():
+            await wait_done(opened.batch.idle)
+        return await opened.cap.fitted(call, to_come=len(self.line))
 
     async def _leave(self, *, is_cancelled: bool) -> None:
         with self._lock:
@@ -145,6 +151,14 @@ def final_text(stopper: Result) -> str:
     return output(stopper.model_copy(update={"output": last_word(stopper)}))
 
 
+class _Opened(NamedTuple):
+    run: Run
+    open_run: OpenRun
+    batch: Batch
+    context: Any
+    cap: SharedCap | None
+
+
 class _OpenBatch:
     """Keeps a batch open, in the caller's run or else in one of its own.
 
@@ -152,14 +166,14 @@ class _OpenBatch:
     """
 
     def __init__(self, scheduler: Scheduler, context: Any) -> None:
-        self._opened: Future[tuple[Run, Queue]] = new_future()
+        self._opened: Future[_Opened] = new_future()
         self._is_over: Future[bool] = new_future()  # and whether it was cancelled
         self._once = threading.Lock()
         _open_batches[self] = None
         self.ended = run_in_background(self._hold(scheduler, context), copy_context())
         self.ended.add_done_callback(lambda _: _open_batches.pop(self, None))
 
-    async def opened(self) -> tuple[Run, Queue]:
+    async def opened(self) -> _Opened:
         await wait_done(self._opened)
         return self._opened.result()
 
@@ -174,9 +188,11 @@ class _OpenBatch:
             lambda over: call_soon(loop, task.cancel) if over.result() else None
         )
         try:
-            async with run_of(scheduler) as run, queue_of(run, context) as queue:
-                queue.batch.cancelled.add_done_callback(lambda _: self.end())
-                self._opened.set_result((run, queue))
+            async with run_of(scheduler) as run, message_batch_of(run, context) as parts:
+                batch = parts[1]
+                batch.cancelled.add_done_callback(lambda _: self.end())
+                cap = SharedCap(batch.setup) if batch.setup.writer.needs_fitting() else None
+                self._opened.set_result(_Opened(run, *parts, cap))
                 await wait_done(self._is_over)
         except Exception as error:
             if not self._opened.done():

@@ -1,4 +1,4 @@
-"""The lane's pending work: a thread for each piece, so a slow write delays only its own call."""
+"""Records being written: a thread for each, so that a slow write delays only its own call."""
 
 import threading
 from collections.abc import Callable, Sequence

@@ -18,7 +18,7 @@ from toolsched.runlog.log import LogWriter
 from toolsched.runlog.shapers import WITHHELD, Record, Shaper, shape
 from toolsched.spill.policy import smallest_cap
 from toolsched.spill.preview import clip, fits
-from toolsched.spill.spiller import Bounded, Saved, Spiller
+from toolsched.spill.spiller import Bounded, Saved
 from toolsched.values.masking import masked
 from toolsched.values.text import label, strict, to_json, utf8
 
@@ -47,14 +47,13 @@ class DurableCopy:
         self,
         run_id: str,
         log: LogWriter,
-        spiller: Spiller,
+        cap: int | None,
         shapers: Sequence[Shaper],
         publisher: Publisher,
     ) -> None:
         self._run_id = run_id
         self._log = log
-        self._spiller = spiller
-        self._cap = spiller.store.policy.max_inline_bytes
+        self._cap = cap
         self._shapers = shapers
         self._publisher = publisher
         self._lock = threading.Lock()
@@ -119,7 +118,7 @@ class DurableCopy:
         reason = strict(clip(WITHHELD if withheld == WITHHELD else reason, LONGEST_REASON))
         if (shown := glance(whole := json.loads(arguments))) is whole:
             return shown, reason, None
-        saved = self._spiller.save(arguments, entry.id, "args")
+        saved = entry.spiller.save(arguments, entry.id, "args")
         return shown, reason, saved.spill.locator if saved else "the whole could not be stored"
 
     def _shape(
@@ -151,11 +150,11 @@ class DurableCopy:
         self, entry: LogEntry, text: str, kind: str, known: Bounded | None = None
     ) -> Bounded:
         cap = entry.cap(self._cap)
-        kept = known or self._spiller.bound(text, cap, entry.id, kind)
+        kept = known or entry.spiller.bound(text, cap, entry.id, kind)
         if cap and kept.saved and len(utf8(to_json(kept.text))) > 2 * cap:
             # JSON spends six bytes on a control character, so such text gets a shorter preview.
-            cap = max(cap // 3, smallest_cap(self._spiller.store.root))
-            return self._spiller.bound(text, cap, entry.id, kind)
+            cap = max(cap // 3, smallest_cap(entry.spiller.store.root))
+            return entry.spiller.bound(text, cap, entry.id, kind)
         return kept
 
     def _arguments(self, entry: LogEntry, arguments: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`LogEntry`: a call as the lane, the log and the run's summary know it."""
+"""`LogEntry`: a call as the log and the run's summary know it."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from toolsched.runlog.log import now
+from toolsched.spill.spiller import Spiller
 from toolsched.values.text import label
 
 
@@ -30,6 +31,7 @@ class LogEntry:
     parent: "LogEntry | None"
     spill: bool | int
     task_run_id: UUID
+    spiller: Spiller  # that of its scope and its turn
     arguments: str = "{}"
     preview: str = ""  # the same, shaped and bounded
     secrets: frozenset[str] = field(default=frozenset(), repr=False)  # no record may quote them
@@ -40,7 +42,6 @@ class LogEntry:
     is_shown: bool = False  # as waiting, so the recorder must show its end too
     is_failure: bool = False
     why: str = ""
-    scope: str | None = None
     arrived: datetime = field(default_factory=now)
     started: datetime | None = None
     ended: datetime | None = None
@@ -50,6 +51,10 @@ class LogEntry:
 
     def __str__(self) -> str:
         return f"'{label(self.id)}' ({label(self.tool)})"
+
+    @property
+    def scope(self) -> str | None:
+        return self.spiller.scope
 
     @property
     def wait(self) -> float:

@@ -7,14 +7,15 @@ from datetime import timedelta
 from pathlib import Path
 
 from toolsched.core.errors import ConfigError
-from toolsched.runlog import resume
-from toolsched.runlog.ledger import Ledger
 from toolsched.runlog.log import now
 from toolsched.spill import locators
 from toolsched.spill.policy import SpillPolicy
-from toolsched.spill.store import NotStored, Store
+from toolsched.spill.store import DRAFT, NotStored, Store
+from toolsched.turns import retention
+from toolsched.turns.questions import QuestionStore
 
 _LOG = re.compile(r"runs/[0-9a-f-]+\.jsonl")
+_SPILL = re.compile(rf"{locators.NAME.pattern}|v2/[0-9a-f-]+/[0-9a-f]{{16}}\.{DRAFT}")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
@@ -27,21 +28,21 @@ def parse_age(text: str) -> timedelta:
 def prune(home: Path, policy: SpillPolicy, age: timedelta, *, dry_run: bool = False) -> list[str]:
     """Remove what has not been written for `age`, and return the locations.
 
-    A run's files go together, as do a batch's: half a resume record would repeat a write.
-    An answer goes with its batch, and whatever an open question needs stays.
+    A run's files go together, as do a turn's: its record, its spills and its answers. Whatever a
+    running turn or an open question needs stays.
     """
     store, logs = Store(policy), Store(SpillPolicy(url=str(home)))
     groups = defaultdict(list)
     for place, folder, pattern in [
-        (store, "v1", locators.NAME),
-        (store, "resume", resume.NAME),
+        *((store, folder, _SPILL) for folder in locators.FOLDERS),
+        (store, "resume", retention.NAME),
         (store, "runs", _LOG),
         *([] if logs.root == store.root else [(logs, "runs", _LOG)]),
     ]:
         for name in filter(pattern.fullmatch, place.names(folder)):
             owner = Path(name).stem if folder == "runs" else Path(name).parent.name
             groups[owner].append((place, name))
-    needed, owners = Ledger(store).owners()
+    needed, owners = QuestionStore(store).owners()
     for name, owner in owners.items():
         groups[owner].append((store, name))
     for owner in needed:
@@ -50,7 +51,8 @@ def prune(home: Path, policy: SpillPolicy, age: timedelta, *, dry_run: bool = Fa
     cutoff, removed = now() - age, []
     for files in groups.values():
         with suppress(NotStored):  # another prune has got to them first
-            if all(place.modified(name) < cutoff for place, name in files):
+            is_old = all(place.modified(name) < cutoff for place, name in files)
+            if is_old and not retention.is_running(store, [name for _, name in files]):
                 for place, name in files:
                     if not dry_run:
                         place.remove(name)

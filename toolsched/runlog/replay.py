@@ -49,7 +49,7 @@ class LoggedCall(BaseModel):
     traceback: str | None = Field(default=None, description="If its tool raised.")
     spill: Spill | None = None
     approval: dict[str, str] | None = Field(
-        default=None, description="Its `id` and, once answered, `decision`, `via` and `time`."
+        default=None, description="Its `id` and, once answered, `decision`, `via`, `by` and `time`."
     )
 
     _policy: SpillPolicy = PrivateAttr()

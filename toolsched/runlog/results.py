@@ -1,4 +1,4 @@
-"""The persistence lane: makes the model's copy and the durable copy of calls, off their path.
+"""`ResultWriter`: makes the model's copy and the durable copy of calls, off their path.
 
 A record that needs neither the store nor a shaper is logged on the spot. Any other goes to the
 backlog. A call's result is ready once the model's copy is, and never waits for the durable one.
@@ -20,6 +20,7 @@ from toolsched.runlog.entry import LogEntry
 from toolsched.runlog.log import LogWriter, now
 from toolsched.runlog.shapers import Shaper
 from toolsched.spill import budget
+from toolsched.spill.preview import fits
 from toolsched.spill.spiller import Bounded, Saved, Spiller
 from toolsched.threads import new_future, run_in_thread
 from toolsched.values.text import label
@@ -38,10 +39,10 @@ class ResultWriter:
         self.counts: Counter[Status] = Counter()
         self._counting = threading.Lock()
         self._log = log
-        self._spiller = spiller
+        self.spiller = spiller
         self._policy = spiller.store.policy
         self._is_on = self._policy.max_inline_bytes is not None
-        self._durable = DurableCopy(run_id, log, spiller, shapers, publisher)
+        self._durable = DurableCopy(run_id, log, self._policy.max_inline_bytes, shapers, publisher)
         self.for_a_person = self._durable.for_a_person
         self._backlog = Backlog()
 
@@ -62,9 +63,9 @@ class ResultWriter:
 
         def persist(earlier: Sequence[Future[None]] = ()) -> None:
             try:
-                text, media = self._with_notes(entry.id, entry.label, outcome)
+                text, media = self._with_notes(entry.spiller, entry.id, entry.label, outcome)
                 cap = self._model_cap(entry, outcome)
-                shown = self._spiller.bound(text, cap, entry.id, entry.label)
+                shown = entry.spiller.bound(text, cap, entry.id, entry.label)
                 result.set_result(
                     _result(entry, self._last_word_bound(entry, outcome), shown, media)
                 )
@@ -91,26 +92,34 @@ class ResultWriter:
         return self._is_on and self._policy.max_batch_bytes is not None
 
     def fit(
-        self, results: Sequence[Result], outcomes: Sequence[Outcome], part: float = 1
+        self, spiller: Spiller, answers: Sequence[tuple[Result, Outcome]], part: float = 1
     ) -> list[Result]:
         """Bound outputs together, to that `part` of a batch's cap. This may wait for the store."""
         texts = [
-            self._with_notes(result.id, "result", outcome)[0] if result.spill else result.output
-            for result, outcome in zip(results, outcomes, strict=True)
+            self._with_notes(spiller, r.id, "result", outcome)[0] if r.spill else r.output
+            for r, outcome in answers
         ]
-        return budget.fit(results, texts, self._spiller, part)
+        return budget.fit([result for result, _ in answers], texts, spiller, part)
+
+    def spill(self, entry: LogEntry, content: str | bytes) -> str | None:
+        """For a turn's record: the name of the spill that holds this, if it is to have one."""
+        cap = entry.cap(self._policy.max_inline_bytes)
+        if cap is None or (isinstance(content, str) and fits(content, cap)):
+            return None
+        saved = entry.spiller.save(content, entry.id, entry.label)
+        return saved.spill.locator.removeprefix(entry.spiller.store.locator("")) if saved else None
 
     async def close(self, state: str) -> None:
         """Drain, end the log, and copy it to a remote store."""
         await self._backlog.has_room(0)
         self._log.write("end", now(), state=state, counts=self.counts)
         self._log.close()
-        store = self._spiller.store
-        if self._is_on and not store.is_local and not self._spiller.is_resting:
+        store = self.spiller.store
+        if self._is_on and not store.is_local and not self.spiller.is_resting:
             try:
                 await run_in_thread(self._log.copy_to, store)
             except StoreError as error:
-                self._spiller.failed("The run log stays on this machine", error)
+                self.spiller.failed("The run log stays on this machine", error)
 
     def _model_cap(self, entry: LogEntry, outcome: Outcome) -> int | None:
         """No model reads a sub-call's result, so no unshaped spill is made of one."""
@@ -122,15 +131,17 @@ class ResultWriter:
         if not outcome.last_word:
             return outcome
         cap = self._model_cap(entry, outcome)
-        shown = self._spiller.bound(outcome.last_word, cap, entry.id, entry.label)
+        shown = entry.spiller.bound(outcome.last_word, cap, entry.id, entry.label)
         return replace(outcome, last_word=shown.text)
 
-    def _with_notes(self, call_id: str, kind: str, outcome: Outcome) -> tuple[str, list[Saved]]:
+    def _with_notes(
+        self, spiller: Spiller, call_id: str, kind: str, outcome: Outcome
+    ) -> tuple[str, list[Saved]]:
         """Store a result's binary parts, and add a line about each to its text."""
         lines, stored = [outcome.text] if outcome.text else [], []
         for media in outcome.media:
             note = f"{label(media.mime_type)}, {len(media.data)} bytes"
-            if self._is_on and (saved := self._spiller.save(media.data, call_id, kind)):
+            if self._is_on and (saved := spiller.save(media.data, call_id, kind)):
                 stored.append(saved)
                 note += f", stored at {saved.spill.locator}"
             lines.append(f"[{note}]")

@@ -1,11 +1,11 @@
-"""A batch in motion. Messages, streams, programs and `run.submit` all add their calls to one.
+"""A batch in motion. Its calls come all at once by `add`, or one by one by `submit`.
 
 Each call is an asyncio task on the loop that added it. `Admission` decides when it may go on, and
 the batch passes those decisions on. Its methods may be called from any thread.
 """
 
 import asyncio
-import contextvars
+import inspect
 import math
 import threading
 import time
@@ -18,8 +18,9 @@ from itertools import islice
 from typing import Any
 
 from toolsched.core.admission import Admission, Moves, Phase
-from toolsched.core.calls import Outcome, Request
-from toolsched.core.claims import Access
+from toolsched.core.calls import Outcome, Request, Result
+from toolsched.core.claims import WRITES_ALL, Access
+from toolsched.core.doubts import Doubts
 from toolsched.core.edges import Edges
 from toolsched.runlog.entry import Cause, LogEntry
 from toolsched.runlog.results import ResultWriter
@@ -29,8 +30,10 @@ from toolsched.runtime.protocols import Backend, Leases, Recorder
 from toolsched.runtime.scope import Scope
 from toolsched.runtime.wait_budget import WaitBudget
 from toolsched.runtime.waits import Wait, Waits, behind
-from toolsched.threads import done_future, new_future, set_done, shielded
-from toolsched.tools.toolbox import Traits
+from toolsched.spill.spiller import Spiller
+from toolsched.threads import done_future, new_future, set_done, shielded, wait_shielded
+from toolsched.tools.toolbox import Toolbox, Traits
+from toolsched.turns.turn import Turn
 
 # A cancelled batch of 100,000 calls should not spend minutes on showing that they were skipped.
 _SHOW_SKIPS_SECONDS = 2
@@ -48,16 +51,59 @@ class Setup:
     backend: Backend
     scope: Scope
     leases: Leases
+    spiller: Spiller
     carry: Callable[["Batch", Job], Coroutine[Any, Any, None]]
+    turns: frozenset[str]  # the keys of its turn and of those around it
+    # Calls that are submitted to a run have none of these in common.
+    toolbox: Toolbox | None = None
     cancel: threading.Event | None = None
-    patience: WaitBudget | None = None  # calls that are submitted one by one share none
+    approval_wait: WaitBudget | None = None
+
+
+class SubmittedCall(asyncio.Future[Result]):
+    """The result of a call that came by itself. Cancelling it cancels that call alone."""
+
+    def __init__(self, batch: "Batch", job: Job) -> None:
+        super().__init__()
+        self.outcome: Outcome | None = None
+        self._batch, self._job = batch, job
+        job.on_answer = self._answer
+
+    def stop(self) -> None:
+        """Cancel the call, and still get its result."""
+        self._batch.cancel_alone(self._job)
+
+    def cancel(self, msg: object = None) -> bool:
+        if is_cancelled := super().cancel(msg):
+            self.stop()
+        return is_cancelled
+
+    def _answer(self, result: Result, outcome: Outcome) -> None:
+        if not self.done():
+            self.outcome = outcome
+            self.set_result(result)
 
 
 class Batch:
-    """An open-ended batch forgets each call once it has settled, and goes on after a stop."""
+    """The calls that keep their order among themselves, and share one cap.
 
-    def __init__(self, setup: Setup, *, is_open_ended: bool = False) -> None:
+    Args:
+        is_message: A model wrote them in one go, so a write in doubt holds back later ones.
+        is_open_ended: It forgets each call once it has settled, and goes on after a stop.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        turn: Turn | None = None,
+        *,
+        is_message: bool = False,
+        is_open_ended: bool = False,
+    ) -> None:
         self.setup = setup
+        self.turn = turn
+        self.is_message = is_message
+        self.doubts = Doubts()
         self.stopper: Outcome | None = None  # that of the call that ended the turn
         self.cancelled: Future[None] = new_future()
         self.idle: Future[None] = done_future()  # a new one for each spell of work
@@ -65,10 +111,11 @@ class Batch:
         self._is_open_ended = is_open_ended
         self._lock = threading.RLock()
         self._admission: Admission[Job] = Admission(setup.config.settings.max_concurrency)
-        self._why_stopped: Outcome | None = None
+        self._stopped: Future[Outcome] = new_future()  # how the calls end that have not begun
         self._unsettled: dict[Job, None] = {}
         self._parked: dict[Job, Outcome] = {}
-        self._writers = self._tasks = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._writers = 0
         self._edges: Edges[Job] = Edges()
         self._stale_edges = 0
         self._waits = Waits(self._foremost)
@@ -76,11 +123,15 @@ class Batch:
         self._cancelled_at = math.inf
         self._warned_at = -math.inf
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._tasks
+
     def job(self, request: Request, context: Any, parent: Job | None = None) -> Job:
-        number = next(self.setup.writer.numbers)
-        job = new_job(self.setup.config.toolbox, request, number, context, parent)
-        job.entry.scope = self.setup.scope.name
-        self.setup.recorder.expect(job.traits.tool.name if job.traits.tool else None)
+        setup = self.setup
+        toolbox = setup.toolbox or setup.config.toolbox_for(context)
+        job = new_job(toolbox, request, next(setup.writer.numbers), context, parent, setup.spiller)
+        setup.recorder.expect(job.traits.tool.name if job.traits.tool else None)
         return job
 
     def add(self, *jobs: Job) -> None:
@@ -89,37 +140,27 @@ class Batch:
         with self._lock:
             if jobs and not self._tasks:
                 self.idle = new_future()
-            self._tasks += len(jobs)
             for job in jobs:
-                is_by_argument = job.traits.has_claims or job.traits.is_provisional
-                if job.foregone or job.sources or not is_by_argument:
-                    job.access = _access_without_arguments(job)
-                job.cancelled, job.variables = loop.create_future(), contextvars.copy_context()
+                job.access, job.cancelled = _access_if_known(job), loop.create_future()
                 self._unsettled[job] = None
                 self._writers += job.traits.exclusive
-                job.task = _Task(self, job)
-                job.task.add_done_callback(self._task_ended)
+                self._tasks.add(task := _JobTask(self, job))
+                task.add_done_callback(self._task_ended)
                 self._apply(self._admission.submit(job, job.access, job.needs))
 
-    def add_one(
-        self,
-        request: Request,
-        context: Any,
-        watcher: Callable[[Job], None],
-        parent: Job | None = None,
-    ) -> Job:
-        """`add` for a call that needs no other. `watcher` gets its job once that is answered."""
+    def submit(self, request: Request, context: Any, parent: Job | None = None) -> SubmittedCall:
+        """Take one more call, from a run's `submit`, a framework or a program."""
         job = self.job(request, context, parent)
-        job.watcher = watcher
+        submitted = SubmittedCall(self, job)
         self.add(job)
-        return job
+        return submitted
 
     def stop(self, outcome: Outcome, *, lasting: bool = True) -> None:
         """End thus whatever has not begun."""
         with self._lock:
-            if lasting:
-                outcome = self._why_stopped = self._why_stopped or outcome
-            self._apply(self._admission.stop(lasting=lasting), outcome)
+            if lasting and not self._stopped.done():
+                self._stopped.set_result(outcome)
+            self._apply(self._admission.stop(lasting=lasting), None if lasting else outcome)
 
     def cancel(self) -> None:
         """Stop, and interrupt whatever is running."""
@@ -134,7 +175,7 @@ class Batch:
 
     def cancel_alone(self, job: Job) -> None:
         with self._lock:
-            if job.stage < Stage.RUN:
+            if job.is_waiting:
                 job.conclude(Outcome.skipped("the call was cancelled"))
                 self._apply(self._admission.settle(job))
             job.interrupt()
@@ -148,6 +189,19 @@ class Batch:
     @property
     def has_writers(self) -> bool:
         return bool(self._writers)
+
+    def advance(self, job: Job, stage: Stage) -> None:
+        """Move a job on, unless it has been given its outcome meanwhile."""
+        with self._lock:
+            if isinstance(job.state, Outcome):
+                raise Refused(job.state)
+            job.state = stage
+
+    def conclude(self, job: Job, outcome: Outcome) -> Outcome:
+        """Give a job its outcome unless it has one, and return the one that it has."""
+        with self._lock:
+            job.waiter = None
+            return job.conclude(outcome)
 
     def shows_skips(self) -> bool:
         return time.monotonic() - self._cancelled_at < _SHOW_SKIPS_SECONDS
@@ -166,10 +220,10 @@ class Batch:
         """Wait until admission has advanced the job that far."""
         with self._lock:
             is_there = self._admission.phase(job) >= phase
-            bell = job.bell = None if is_there else job.cancelled.get_loop().create_future()
-        if bell:
+            advanced = job.advanced = None if is_there else job.cancelled.get_loop().create_future()
+        if advanced:
             with self.waiting(job, partial(self._cause, job, phase)):
-                await bell
+                await advanced
         if job.outcome:
             raise Refused(job.outcome)
 
@@ -194,12 +248,16 @@ class Batch:
             self._parked[job] = outcome
             self._apply(Moves())
         try:
-            if job.outcome:
-                raise Refused(job.outcome)
             yield
         finally:
             with self._lock:
                 self._parked.pop(job, None)
+
+    async def hold_back_followers(self, job: Job, outcome: Outcome) -> None:
+        """Keep a pending job in its place until all that does not follow it has ended."""
+        self.unseat(job)
+        with self.parked(job, outcome):
+            await wait_shielded(self._stopped)
 
     def enqueue(self, job: Job) -> None:
         with self._lock:
@@ -210,14 +268,16 @@ class Batch:
         if self.setup.cancel and self.setup.cancel.is_set():
             self.cancel()
         with self._lock:
-            if not self._admission.begin(job):
-                raise Refused(job.conclude(Outcome.skipped(CANCELLED)))
-            job.stage = Stage.RUN
+            self.advance(job, Stage.START)
+            job.waiter = None
+            self._admission.begin(job)
 
     def settle(self, job: Job, outcome: Outcome) -> None:
         with self._lock:
             del self._unsettled[job]
             self._writers -= job.traits.exclusive
+            if outcome.doubt and job.may_write and job.access and not self._is_open_ended:
+                self.doubts.add(job.access, f"{job.entry}, which {outcome.doubt}")
             if outcome.stops:
                 self.stopper = outcome
                 self._admission.begin(job)  # one that was resumed has not, and is no skip
@@ -258,17 +318,16 @@ class Batch:
             if job.access.is_barrier:
                 self._last_barrier = job.entry
         for job in moves.skipped:
-            outcome = job.foregone if job.entry.is_resumed else skipped or self._why_stopped
-            assert outcome
-            job.conclude(outcome)
+            resumed = job.preset if job.entry.is_resumed else None
+            job.conclude(resumed or skipped or self._stopped.result())
         for job in moves.advanced:
-            if job.bell:
-                set_done(job.bell)
+            if job.advanced:
+                set_done(job.advanced)
         if self._parked and len(self._parked) == len(self._admission.unblocked):
             parked, self._parked = self._parked, {}
             for job, outcome in parked.items():
                 job.conclude(outcome)
-            self.stop(Outcome.pending(None))
+            self.stop(Outcome.pending())
 
     def _forget_edges(self) -> None:
         self._stale_edges += 1
@@ -280,28 +339,37 @@ class Batch:
 
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         with self._lock:
-            self._tasks -= 1
-            if not self._tasks:
-                self.idle.set_result(None)
+            self._tasks.remove(task)
+            idle = None if self._tasks else self.idle
+        if idle:
+            idle.set_result(None)
         if not task.cancelled():
             task.result()  # a fault of ours, for the loop to report
 
 
-class _Task(asyncio.Task[None]):
+class _JobTask(asyncio.Task[None]):
     """A job's task. The loop's own factory might start it eagerly, before the job is admitted."""
 
     def __init__(self, batch: Batch, job: Job) -> None:
-        super().__init__(batch.setup.carry(batch, job), context=job.variables)
+        self._work = batch.setup.carry(batch, job)
+        super().__init__(self._work)
         self._batch, self._job = batch, job
 
     def cancel(self, msg: object = None) -> bool:
-        if self._job.stage is not Stage.NEW:
+        if inspect.getcoroutinestate(self._work) != inspect.CORO_CREATED:
             return super().cancel(msg)
         # By a closing loop. The task must still run, to give the call its result.
         self._batch.cancel_alone(self._job)
         return False
 
 
-def _access_without_arguments(job: Job) -> Access:
-    will_touch_nothing = job.foregone and job.traits.has_claims
-    return Access() if will_touch_nothing else job.traits.access(None)
+def _access_if_known(job: Job) -> Access | None:
+    """What a call touches, unless that has to wait for its final arguments."""
+    traits, preset = job.traits, job.preset
+    if preset and preset.doubt:  # it has run before, and later writes must find it in their way
+        written = None if job.sources else job.call.arguments
+        return WRITES_ALL if traits.is_provisional else traits.access(written)
+    if preset and traits.has_claims:
+        return Access()
+    is_by_argument = traits.has_claims or traits.is_provisional
+    return traits.access(None) if preset or job.sources or not is_by_argument else None

@@ -8,12 +8,14 @@ from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from toolsched.core.approvals import Answer, Approval, Ask
+from toolsched.core.approvals import Approval, Ask
 from toolsched.core.calls import Call, Result
 from toolsched.runlog.shapers import Shaper
 from toolsched.spill.store import Store
+from toolsched.tools.offer import Offer
 from toolsched.tools.signature import context_parameters
 from toolsched.tools.toolbox import Toolbox
+from toolsched.turns.questions import Answer
 
 if TYPE_CHECKING:
     from toolsched.settings import Settings
@@ -43,7 +45,12 @@ class Config:
     on_result: OnResult | None
     on_start: OnStart | None
     on_progress: OnProgress | None
+    offer: Offer | None
     on_question: Callable[[Approval, Future[Answer]], object] | None = None  # as a wait begins
+
+    def toolbox_for(self, context: Any) -> Toolbox:
+        """The tools that exist for this context."""
+        return self.offer.toolbox(self.toolbox, context) if self.offer else self.toolbox
 
     @cached_property
     def context_parameters(self) -> list[str]:

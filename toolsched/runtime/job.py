@@ -1,40 +1,47 @@
-"""A call on its way through a batch."""
+"""`Job`: a call on its way through a batch."""
 
 import asyncio
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from concurrent.futures import Future
-from contextvars import Context
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from typing import Any
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 from toolsched.core.approvals import Ask
 from toolsched.core.calls import Call, Outcome, Request, Result
 from toolsched.core.claims import Access, Key
 from toolsched.core.graph import Graph
 from toolsched.runlog.entry import LogEntry
-from toolsched.runlog.resume import Journal
 from toolsched.runtime.protocols import Task
-from toolsched.threads import call_on_loop, run_in_thread, set_done
+from toolsched.spill.spiller import Spiller
+from toolsched.threads import call_on_loop, set_done
+from toolsched.tools.arguments import canonical
+from toolsched.tools.secrets import Secrets
+from toolsched.tools.tool import secrets_of
 from toolsched.tools.toolbox import Toolbox, Traits
+from toolsched.turns.turn import Turn
 from toolsched.values.masking import masked
 from toolsched.values.references import Source
+from toolsched.values.text import digest, jsonable
 
 CANCELLED = "the batch was cancelled"
 
+_ALL_SECRET = Secrets({"additionalProperties": {"format": "password"}}, {})
+
 
 class Stage(IntEnum):
-    """Where a call is on its way through `stages.py`."""
+    """Where a call is in `stages.py`. It passes each once, in this order."""
 
-    NEW = auto()
+    WAIT = auto()
     RESOLVE = auto()
     CHECK = auto()
     CLASSIFY = auto()
+    FOLLOW = auto()
     APPROVE = auto()
     ADMIT = auto()
+    START = auto()  # from here on, it can be interrupted but no longer skipped by others
     RUN = auto()
-    RECORD = auto()
 
 
 class Refused(Exception):
@@ -46,55 +53,83 @@ class Refused(Exception):
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """Its `state` is a stage, and in the end its outcome. Only its `Batch` changes that."""
+
     call: Call
     traits: Traits
     entry: LogEntry
-    asked: Call  # as it was written, which is how a resume record knows it
+    asked: Call  # as it was written, which is how a turn's record knows it
     context: Any  # for a parameter that is annotated `ToolContext`
+    secrets: Secrets | None  # finds those in its arguments
+    state: Stage | Outcome = Stage.WAIT
 
     # Its place in the batch.
     position: int = 0
     needs: Sequence["Job"] = ()
     sources: Sequence["Job"] | None = None  # None where references are plain data
+    sequence: str | None = None
+    previous: "Job | None" = None  # in that sequence, which must have succeeded
     upstream: Sequence[LogEntry] = ()
     contested: Mapping[LogEntry, Key] = field(default_factory=dict)  # by conflicting call
-    journal: Journal | None = None
+    turn: Turn | None = None
+    within: str | None = None  # the key of its turn or its program
     confirmed: Future[set[int]] | None = None  # if it began early: the numbers that stand
-    foregone: Outcome | None = None  # how it will end once its turn comes, if that is known
+    preset: Outcome | None = None  # an answer that it came with, to be given in its turn
+    is_for_code: bool = False
 
     # What the stages work out.
-    stage: Stage = Stage.NEW
     keywords: dict[str, Any] | None = None  # the checked arguments
     ask: Ask | None = None  # what `before_call` returned
     access: Access | None = None
     barriers_seen: int | None = None  # by the scope, when its claims were read
     last_words: Callable[[], str] = str  # added to its text if it is cut short
     stopper: Outcome | None = None  # that of its sub-call that has ended the turn
-    outcome: Outcome | None = None
+    doubt: str = ""  # about a write among its sub-calls
     result: Result | None = None
     as_source: Source | None = None
 
     # How it is reached, from any thread.
-    task: asyncio.Task[None] = field(init=False)
-    variables: Context = field(init=False)
-    bell: asyncio.Future[None] | None = None  # rung when admission advances it
+    waiter: asyncio.Task[Any] | None = None  # its task, while a cancel would end just a wait
+    advanced: asyncio.Future[None] | None = None  # done when admission lets it on
     cancelled: asyncio.Future[None] = field(init=False)
     hooks: Collection[asyncio.Future[Any]] = ()  # the host's that have yet to return
-    watcher: Callable[["Job"], None] | None = None  # gets it once it is answered
+    on_answer: Callable[[Result, Outcome], None] | None = None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.state if isinstance(self.state, Outcome) else None
+
+    @property
+    def is_waiting(self) -> bool:
+        return isinstance(self.state, Stage) and self.state < Stage.START
+
+    @property
+    def may_write(self) -> bool:
+        return not self.traits.read_only or self.traits.is_provisional
 
     def conclude(self, outcome: Outcome) -> Outcome:
         """Give the call its outcome. The first stands, and ends any wait that the call is in."""
-        if self.outcome is None:
-            if self.entry.secrets and outcome.status != "ok":
-                outcome = replace(outcome, text=masked(outcome.text, self.entry.secrets))
-            if self.stopper:
-                outcome = replace(outcome, stops=True, last_word=self.stopper.text)
-            elif self.traits.stops and outcome.status == "ok":
-                outcome = replace(outcome, stops=True)
-            self.outcome = outcome
-            if self.stage < Stage.RUN:
-                call_on_loop(self.cancelled.get_loop(), self._end_its_wait)
-        return self.outcome
+        if isinstance(self.state, Outcome):
+            return self.state
+        if self.entry.secrets and outcome.status != "ok":
+            outcome = replace(outcome, text=masked(outcome.text, self.entry.secrets))
+        if self.doubt:
+            outcome = replace(outcome, doubt=self.doubt)
+        if self.stopper:
+            outcome = replace(outcome, stops=True, last_word=self.stopper.text)
+        elif self.traits.stops and outcome.status == "ok":
+            outcome = replace(outcome, stops=True)
+        self.state = outcome
+        if self.waiter:
+            call_on_loop(self.waiter.get_loop(), self._end_its_wait)
+        return outcome
+
+    def idempotency_key(self) -> str:
+        if not self.within:
+            return str(self.entry.task_run_id)
+        call = self.asked
+        identity = canonical([self.within, self.position, call.id, jsonable(call.arguments)])
+        return str(UUID(digest(f"{identity} {self.entry.tool}")[:32], version=4))
 
     def as_task(self) -> Task:
         tool, entry = self.traits.tool, self.entry
@@ -108,20 +143,26 @@ class Job:
     def forget(self) -> None:
         """Let go of the values. Prefect's contexts keep a job alive well past its batch."""
         self.call = self.asked = _FORGOTTEN
-        self.last_words = str
-        self.foregone = self.outcome = self.stopper = self.result = self.as_source = None
-        self.context = self.watcher = None
+        self.state, self.last_words = _GONE, str
+        self.preset = self.stopper = self.result = self.as_source = None
+        self.context = self.on_answer = self.previous = self.turn = None
 
     def _end_its_wait(self) -> None:
-        if Stage.NEW < self.stage < Stage.RUN and self.task is not asyncio.current_task():
-            self.task.cancel()
+        if self.waiter and self.waiter is not asyncio.current_task():
+            self.waiter.cancel()
 
 
 _FORGOTTEN = Call(id="")
+_GONE = Outcome.skipped("it has been answered")
 
 
 def new_job(
-    toolbox: Toolbox, request: Request, number: int, context: Any, parent: Job | None
+    toolbox: Toolbox,
+    request: Request,
+    number: int,
+    context: Any,
+    parent: Job | None,
+    spiller: Spiller,
 ) -> Job:
     call = request.call
     traits = toolbox.traits(call, request.tool)
@@ -134,15 +175,22 @@ def new_job(
         id=call.id,
         tool=tool.name if tool else call.name,
         parent=parent.entry if parent else None,
-        spill=tool.spill if tool else True,
+        spill=not request.is_for_code and (tool.spill if tool else True),
         task_run_id=uuid4(),
+        spiller=spiller,
         why=traits.why,
     )
-    job = Job(call, traits, entry, call, context)
+    # A misspelt name may have meant any tool.
+    has_secrets = not tool and any(map(secrets_of, toolbox.by_name.values()))
+    job = Job(call, traits, entry, call, context, _ALL_SECRET if has_secrets else secrets_of(tool))
+    job.within = parent.idempotency_key() if parent and parent.within else spiller.turn_key
+    job.sequence, job.is_for_code = request.sequence, request.is_for_code
     if not tool:
-        job.foregone = Outcome.error(toolbox.unknown(call.name), "UnknownTool")
+        job.preset = Outcome.error(toolbox.unknown(call.name), "UnknownTool")
     elif request.fault:
-        job.foregone = Outcome.error(f"{request.fault}.", "BadArguments")
+        job.preset = Outcome.error(f"{request.fault}.", "BadArguments")
+    elif request.skip:
+        job.preset = Outcome.skipped(request.skip)
     return job
 
 
@@ -150,33 +198,16 @@ def link_jobs(
     jobs: Sequence[Job], graph: Graph, *, references: bool, begun: Container[int] = ()
 ) -> list[Job]:
     """Give the jobs that have not `begun` their dependencies, and return those in serial order."""
+    last_of: dict[str, Job] = {}
     for position, job in enumerate(jobs):
         if position in begun:
             continue
         job.position = position
-        job.needs = [jobs[each] for each in graph.needs[position]]
+        job.needs = needs = [jobs[each] for each in graph.needs[position]]
         job.sources = [jobs[each] for each in graph.sources[position]] if references else None
+        if job.sequence:
+            job.previous, last_of[job.sequence] = last_of.get(job.sequence), job
+            needs += [job.previous] if job.previous else []
         if fault := graph.faults.get(position):
-            job.foregone = job.foregone or Outcome.error(f"{fault}.", "BadArguments")
+            job.preset = job.preset or Outcome.error(f"{fault}.", "BadArguments")
     return [jobs[position] for position in graph.order if position not in begun]
-
-
-def _is_repeatable(job: Job) -> bool | None:
-    """`None` if it rests on arguments that are not final yet."""
-    is_said = job.call.hints and job.call.hints.repeatable is not None
-    is_open = job.traits.is_provisional and not (job.sources or is_said)
-    return None if is_open else job.traits.repeatable
-
-
-async def resume(jobs: Sequence[Job], journal: Journal, begun: Container[int] = ()) -> None:
-    """Put the jobs on the batch's record, and give them the outcomes that it has."""
-    calls, repeatable = [job.asked for job in jobs], [_is_repeatable(job) for job in jobs]
-    recalled = await run_in_thread(journal.open, calls, repeatable)
-    ended = [job for job in jobs if job.outcome]
-    for position, job in enumerate(jobs):
-        job.journal, job.position = journal, position
-        if position in recalled and position not in begun:
-            job.foregone, job.entry.is_resumed = recalled[position], True
-    for job in ended:
-        assert job.outcome
-        await run_in_thread(journal.finish, job.position, job.outcome)

@@ -1,37 +1,41 @@
-"""The inside of an open run: its recorder, log and lane, and the batches that share them."""
+"""The inside of an open run: its recorder and its log, and the batches that share them."""
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from toolsched.core.calls import Reply, Request, Result
-from toolsched.core.errors import RunCancelled, ToolschedError
-from toolsched.core.graph import Graph
+from toolsched.core.errors import PlanError, RunCancelled, ToolschedError
 from toolsched.runlog.labels import RunLabels
 from toolsched.runlog.log import LogWriter
 from toolsched.runlog.results import ResultWriter
-from toolsched.runlog.resume import Journal
-from toolsched.runtime.batch import Batch, Setup
+from toolsched.runtime.batch import Batch, Setup, SubmittedCall
 from toolsched.runtime.config import ENDED, Config, Default, Options
 from toolsched.runtime.feeder import StreamFeeder
-from toolsched.runtime.job import Job, link_jobs, resume
-from toolsched.runtime.protocols import Backend, Ending, Leases, Recorder
-from toolsched.runtime.queue import Queue
+from toolsched.runtime.job import Job, link_jobs
+from toolsched.runtime.protocols import Backend, Ending, Recorder
+from toolsched.runtime.resume import join_turn, open_turn
 from toolsched.runtime.scope import scope_named
 from toolsched.runtime.stages import carry
 from toolsched.runtime.stream import Events, MessageStream
 from toolsched.runtime.wait_budget import WaitBudget
+from toolsched.runtime.work import Work
 from toolsched.spill.spiller import Spiller
-from toolsched.threads import run_in_thread, shielded, wait_done
-from toolsched.values.text import tally
+from toolsched.threads import done_future, run_in_thread, run_shielded, wait_done
+from toolsched.tools.caller import current_caller
+from toolsched.turns.turn import Turn
+from toolsched.values.text import label, tally
 
 _POLL_SECONDS = 0.02
 
 
 class OpenRun:
-    """Batches may come from any thread and any event loop. A session has no thread of its own."""
+    """Batches may come from any thread and any event loop. An open run has no thread of its own."""
 
     def __init__(
         self,
@@ -49,7 +53,7 @@ class OpenRun:
         self._lock = threading.Lock()
         self._is_closing = False
         self._batches: set[Batch] = set()
-        self._queue: Batch | None = None
+        self._queues: dict[object, Batch] = {}  # of submitted calls, while they have any
 
         run_id, warn = recorder.run_id, recorder.warn
         log = LogWriter(config.settings.home, run_id, warn)
@@ -67,16 +71,14 @@ class OpenRun:
     @property
     def is_busy(self) -> bool:
         with self._lock:
-            return any(each is not self._queue or not each.idle.done() for each in self._batches)
+            return bool(self._batches)
 
     async def close(self, ending: Ending, why: str = "") -> None:
-        """Cancel whatever is still going, give back the slots, drain the lane, and end the run."""
+        """Cancel whatever is still going, give back the slots, finish the log, and end the run."""
         with self._lock:
             self._is_closing = True
         for batch in self._cancel_batches():
-            await wait_done(batch.closed if batch is not self._queue else batch.idle)
-        self._batches.clear()
-        self._queue = None
+            await wait_done(batch.closed)
         released = self._leases.close()
         if self.recorder.cancelled.done():
             ending, why = "Cancelled", ""
@@ -86,59 +88,58 @@ class OpenRun:
         )
         await wait_done(released)
 
-    async def run(
-        self, requests: Sequence[Request], graph: Graph, options: Options, *, references: bool
-    ) -> tuple[list[Result], bool]:
+    async def run(self, work: Work, options: Options) -> tuple[list[Result], bool]:
         """The results in input order, and whether a call stopped the turn."""
-        async with self._batch(options) as batch:
-            jobs = [batch.job(request, options.context) for request in requests]
-            in_order = link_jobs(jobs, graph, references=references)
-            if (journal := self._journal(batch, options)) and jobs:
-                await resume(jobs, journal)
+        async with self.batch(options, is_message=work.is_message) as batch:
+            jobs = [batch.job(request, options.context) for request in work.requests]
+            in_order = link_jobs(jobs, work.graph, references=work.references)
+            if batch.turn and jobs:
+                await join_turn(batch, batch.turn, jobs, await open_turn(batch, batch.turn, jobs))
             batch.add(*in_order)
-        return await self._results(jobs), batch.stopper is not None
+        return await self._results(batch, jobs), batch.stopper is not None
 
     async def run_stream(self, events: Events, options: Options, *, references: bool) -> Reply:
-        stream = MessageStream(events, self._config.toolbox)
-        async with self._batch(options) as batch:
-            feeder = StreamFeeder(batch, options.context, self._journal(batch, options), references)
+        toolbox = self._config.toolbox_for(options.context)
+        stream = MessageStream(events, toolbox)
+        async with self.batch(options, is_message=True) as batch:
+            feeder = StreamFeeder(batch, toolbox, options.context, references)
             message, jobs = await feeder.feed(stream)
-        reply = message.reply(await self._results(jobs), batch.stopper is not None)
+        reply = message.reply(await self._results(batch, jobs), batch.stopper is not None)
         if not (stream.is_whole or feeder.was_cut):
             raise stream.error(reply)
         return reply
 
-    def submit(self, request: Request, context: Any) -> asyncio.Future[Result]:
-        """Place a call in the run's own queue."""
-        self._raise_if_cancelled()
+    def submit(self, request: Request, options: Options) -> SubmittedCall:
+        """Place a call in the run's queue. A tool has its own, as the run's waits for the tool."""
+        self.raise_if_cancelled()
+        key = current_caller.get()
         with self._lock:
             if self._is_closing:
                 raise ToolschedError(ENDED)
-            if not self._queue:
-                self._queue = Batch(self._setup(self._scope_name, self._leases), is_open_ended=True)
-                self._batches.add(self._queue)
-            return _submit(self._queue, request, context)
+            if key not in self._queues:
+                self._queues[key] = self._new_batch(self._setup(options), is_open_ended=True)
+            queue = self._queues[key]
+            was_idle, submitted = queue.is_idle, queue.submit(request, options.context)
+            idle = queue.idle
+        if was_idle:
+            idle.add_done_callback(lambda _: self._end_queue(key, queue))
+        return submitted
 
     @asynccontextmanager
-    async def queue(self, options: Options) -> AsyncIterator[Queue]:
-        """A batch for a message whose calls come one at a time."""
-        async with self._batch(options) as batch:
-            yield Queue(batch, options.context, self._raise_if_cancelled)
-
-    @asynccontextmanager
-    async def _batch(self, options: Options) -> AsyncIterator[Batch]:
-        """On the way out, whatever the reason, every job has its result."""
-        scope = self._scope_name if options.scope is Default.SETTING else options.scope
+    async def batch(self, options: Options, *, is_message: bool) -> AsyncIterator[Batch]:
+        """A batch to add calls to. On the way out, whatever the reason, each has its result."""
+        turn = self._turn(options)
+        own = {
+            "toolbox": self._config.toolbox_for(options.context),
+            "cancel": options.cancel,
+            "approval_wait": WaitBudget(self._config.settings.approval_wait),
+        }
         with self._lock:
-            if self._is_closing:
-                raise ToolschedError(ENDED)
-            is_visit = scope != self._scope_name
-            leases = self._backend.lease(scope) if is_visit else self._leases
-            patience = WaitBudget(self._config.settings.approval_wait)
-            batch = Batch(self._setup(scope, leases, cancel=options.cancel, patience=patience))
-            self._batches.add(batch)
+            batch = self._new_batch(self._setup(options, turn, **own), turn, is_message=is_message)
         if self.recorder.cancelled.done():
             batch.cancel()
+        if turn:
+            turn.failure.add_done_callback(lambda _: batch.cancel())
         watcher = options.cancel and asyncio.create_task(_watch(options.cancel, batch))
         try:
             yield batch
@@ -151,17 +152,69 @@ class OpenRun:
             finally:
                 if watcher:
                     watcher.cancel()
-                self._batches.discard(batch)
-                batch.closed.set_result(None)
-                if is_visit:
-                    await shielded(leases.close())
-        self._raise_if_cancelled()
+                await run_shielded(self._end(batch))
+        self.raise_if_cancelled()
+        if turn and turn.failure.done():
+            raise turn.failure.result()
 
-    def _setup(self, name: str | None, leases: Leases, **own: Any) -> Setup:
-        scope = scope_named(name)
-        return Setup(
-            self._config, self._writer, self.recorder, self._backend, scope, leases, carry, **own
+    def _scope_of(self, options: Options) -> str | None:
+        return self._scope_name if options.scope is Default.SETTING else options.scope
+
+    def _turn(self, options: Options) -> Turn | None:
+        if options.batch_id is None:
+            return None
+        turn = Turn(
+            self._config.store, self._scope_of(options), options.batch_id, self.recorder.warn
         )
+        if (caller := current_caller.get()) and turn.key in caller.turns:
+            raise PlanError(
+                f"batch_id '{label(turn.batch_id)}' is that of a turn around this one; "
+                "name an inner turn after its call's IdempotencyKey"
+            )
+        return turn
+
+    def _setup(self, options: Options, turn: Turn | None = None, **own: Any) -> Setup:
+        if self._is_closing:
+            raise ToolschedError(ENDED)
+        name, caller = self._scope_of(options), current_caller.get()
+        return Setup(
+            self._config,
+            self._writer,
+            self.recorder,
+            self._backend,
+            scope_named(name),
+            self._leases if name == self._scope_name else self._backend.lease(name),
+            replace(self._writer.spiller, scope=name, turn_key=turn.key if turn else None),
+            carry,
+            frozenset([*(caller.turns if caller else ()), *([turn.key] if turn else ())]),
+            **own,
+        )
+
+    def _new_batch(self, setup: Setup, turn: Turn | None = None, **kind: bool) -> Batch:
+        self._batches.add(batch := Batch(setup, turn, **kind))
+        return batch
+
+    async def _end(self, batch: Batch) -> None:
+        try:
+            if batch.turn:
+                await batch.turn.close()
+        finally:
+            await wait_done(self._forget(batch))
+
+    def _end_queue(self, key: object, queue: Batch) -> None:
+        with self._lock:
+            if not queue.is_idle or self._queues.get(key) is not queue:
+                return
+            del self._queues[key]
+        self._forget(queue)
+
+    def _forget(self, batch: Batch) -> Future[None]:
+        """The future is done when the leases of a scope that only it has used are given back."""
+        leases = batch.setup.leases
+        released = done_future() if batch.setup.scope.name == self._scope_name else leases.close()
+        self._batches.discard(batch)
+        batch.closed.set_result(None)
+        return released
 
     def _cancel_batches(self) -> list[Batch]:
         with self._lock:
@@ -170,38 +223,22 @@ class OpenRun:
             batch.cancel()
         return batches
 
-    def _raise_if_cancelled(self) -> None:
+    def raise_if_cancelled(self) -> None:
         if self.recorder.cancelled.done():
             counts = tally(self._writer.counts)
             raise RunCancelled(f"the flow run was cancelled: {self.recorder.url} ({counts})")
 
-    def _journal(self, batch: Batch, options: Options) -> Journal | None:
-        if options.batch_id is None:
-            return None
-        scope = batch.setup.scope.name
-        return Journal(self._config.store, options.batch_id, scope, self.recorder.warn)
-
-    async def _results(self, jobs: list[Job]) -> list[Result]:
-        results = [job.result for job in jobs if job.result]
-        outcomes = [job.outcome for job in jobs if job.outcome]
+    async def _results(self, batch: Batch, jobs: list[Job]) -> list[Result]:
+        answers = [(job.result, job.outcome) for job in jobs if job.result and job.outcome]
+        capped = [at for at, job in enumerate(jobs) if not job.is_for_code]
         for job in jobs:
             job.forget()
+        results = [result for result, _ in answers]
         if self._writer.needs_fitting():
-            return await run_in_thread(self._writer.fit, results, outcomes)
+            fit = partial(self._writer.fit, batch.setup.spiller, [answers[at] for at in capped])
+            for at, result in zip(capped, await run_in_thread(fit), strict=True):
+                results[at] = result
         return results
-
-
-def _submit(queue: Batch, request: Request, context: Any) -> asyncio.Future[Result]:
-    """Add a call to an open-ended batch. Cancelling the future cancels that call alone."""
-    answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-
-    def watch(job: Job) -> None:
-        if job.result and not answer.done():
-            answer.set_result(job.result)
-
-    job = queue.add_one(request, context, watch)
-    answer.add_done_callback(lambda _: queue.cancel_alone(job) if answer.cancelled() else None)
-    return answer
 
 
 async def _watch(event: threading.Event, batch: Batch) -> None:

@@ -1,40 +1,39 @@
 """Runs one call's tool, with its timeout and retries, until it ends or the call is cancelled."""
 
 import asyncio
+from concurrent.futures import Future
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from toolsched.core.calls import Outcome
-from toolsched.runtime.batch import Batch
+from toolsched.core.calls import UNKNOWN_EFFECT, Outcome
+from toolsched.runtime.batch import Batch, Setup
 from toolsched.runtime.job import CANCELLED, Job
 from toolsched.runtime.permits import Permits
 from toolsched.runtime.program import run_program
+from toolsched.runtime.scope import Hold
 from toolsched.threads import set_done, wait_done, wait_shielded
 from toolsched.tools.attempt import Attempt
+from toolsched.tools.caller import Caller, current_caller
 from toolsched.tools.tool import supplied_arguments
 
 _CLEANUP_SECONDS = 0.5
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 2.0
 
 
-async def perform(batch: Batch, job: Job, permits: Permits) -> Outcome:
+async def perform(
+    batch: Batch, job: Job, permits: Permits
+) -> tuple[Outcome, Future[Outcome | None]]:
+    """How the call has ended, and its last attempt's `ended`."""
     tool, setup = job.traits.tool, batch.setup
     assert tool
-    retries, grace = (
-        tool.retries if job.traits.repeatable else 0,
-        setup.config.settings.grace_period,
-    )
+    retries = tool.retries if job.traits.repeatable else 0
+    grace = setup.config.settings.grace_period
     for retry in range(retries + 1):
-        assert job.keywords is not None
-        keywords = job.keywords | supplied_arguments(tool, job.context)
-        if hold := permits.hold:
-            attempt = hold.as_parent(partial(Attempt, tool.fn, keywords))
-            hold.keep(attempt.ended)
-        else:
-            attempt = Attempt(partial(run_program, setup, job), keywords)
-        outcome = await _outcome_of(attempt, job, tool.timeout, grace, is_program=not hold)
-        if outcome.status == "ok" or retry == retries:
+        attempt = _attempt(setup, job, permits.hold)
+        outcome = await _outcome_of(attempt, job, tool.timeout, grace, is_program=not permits.hold)
+        if outcome.status in ("ok", "pending") or retry == retries:
             break
         await wait_done(job.cancelled, min(_FIRST_BACKOFF * 2**retry, _LONGEST_BACKOFF))
         if job.traits.exclusive:  # it must not overlap even its own earlier attempt
@@ -44,7 +43,23 @@ async def perform(batch: Batch, job: Job, permits: Permits) -> Outcome:
         if job.cancelled.done() or await permits.start_attempt():
             break
         setup.recorder.count_another_attempt()
-    return outcome
+    return outcome, attempt.ended
+
+
+def _attempt(setup: Setup, job: Job, hold: Hold | None) -> Attempt:
+    tool = job.traits.tool
+    assert tool and job.keywords is not None
+    keywords = job.keywords | supplied_arguments(tool, job.context, job.idempotency_key)
+    if not hold:
+        return Attempt(partial(run_program, setup, job), keywords)
+    variables = copy_context()
+    caller = Caller(setup.scope.name, setup.config, setup.spiller.run_id, setup.turns)
+    variables.run(current_caller.set, caller)
+    variables.run(hold.become_parent)
+    attempt = variables.run(Attempt, tool.fn, keywords)
+    if job.may_write:  # a read that has been given up holds nothing
+        hold.keep(attempt.ended)
+    return attempt
 
 
 async def _outcome_of(
@@ -55,7 +70,7 @@ async def _outcome_of(
         await _first(attempt.outcome, job, grace)
     is_rendering = attempt.has_returned
     # The message lets a tool tell a timeout from a cancel.
-    is_unfinished = attempt.outcome.cancel(None if job.cancelled.done() else TimeoutError)
+    is_unfinished = attempt.give_up(None if job.cancelled.done() else TimeoutError)
     if is_unfinished and is_program:  # it ends once its sub-calls, cancelled too, have settled
         await wait_shielded(attempt.outcome)
     elif is_unfinished:
@@ -68,6 +83,7 @@ async def _outcome_of(
     elif is_unfinished and not job.cancelled.done():
         advice = "" if job.traits.read_only else " It may have taken effect."
         cut = Outcome.error(f"the call timed out after {timeout:g} s.{advice}", "TimeoutError")
+        cut = replace(cut, doubt=UNKNOWN_EFFECT)
     else:
         cut = Outcome.interrupted(CANCELLED)
     return replace(cut, text=cut.text + job.last_words())
@@ -75,15 +91,15 @@ async def _outcome_of(
 
 async def _first(work: asyncio.Future[Any], job: Job, timeout: float | None) -> None:
     """Wait until the work is done, the call is cancelled, or the time is up."""
-    bell: asyncio.Future[None] = work.get_loop().create_future()
+    woken: asyncio.Future[None] = work.get_loop().create_future()
 
     def wake(_: object) -> None:
-        set_done(bell)
+        set_done(woken)
 
     work.add_done_callback(wake)
     job.cancelled.add_done_callback(wake)
     try:
-        await (bell if timeout is None else wait_done(bell, timeout))
+        await (woken if timeout is None else wait_done(woken, timeout))
     except asyncio.CancelledError:  # by a loop that is closing
         job.interrupt()
     job.cancelled.remove_done_callback(wake)

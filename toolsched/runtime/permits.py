@@ -1,4 +1,4 @@
-"""The stages admit and throttle: all that a call needs before an attempt may start."""
+"""The stage admit: all that a call needs before an attempt may start."""
 
 import asyncio
 

@@ -17,7 +17,7 @@ from toolsched.runtime.config import Config
 from toolsched.runtime.job import Job, Refused
 from toolsched.threads import is_async, run_in_thread
 from toolsched.tools.secrets import revealed
-from toolsched.tools.tool import checked_arguments, declared_arguments, secrets_of
+from toolsched.tools.tool import checked_arguments, declared_arguments
 from toolsched.tools.view import is_same, json_form, with_edits
 from toolsched.values.references import BadArguments, Source, resolve
 from toolsched.values.text import describe, label, to_json
@@ -99,7 +99,7 @@ def _check_arguments(job: Job) -> None:
     with _blaming_the_call(job):
         _without_secrets(job)  # so that they are known, should the check quote one
         job.keywords = checked_arguments(tool, job.call.arguments)
-        if secrets_of(tool):
+        if job.secrets:
             job.entry.secrets |= frozenset(revealed(job.keywords))
 
 
@@ -113,10 +113,10 @@ def logged_arguments(job: Job) -> str:
 
 def _without_secrets(job: Job) -> Any:
     """The entry learns the secrets, so that no text of the call quotes them."""
-    if not (secrets := secrets_of(job.traits.tool)):
+    if not job.secrets:
         return job.call.arguments
     found: set[str] = set()
-    arguments = secrets.mask(job.call.arguments, found)
+    arguments = job.secrets.mask(job.call.arguments, found)
     job.entry.secrets |= found
     return arguments
 

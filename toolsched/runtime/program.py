@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
 
-from toolsched.core.calls import Call, Outcome, Request
+from toolsched.core.calls import Call, Outcome, Request, Result
 from toolsched.runtime.batch import Batch, Setup
 from toolsched.runtime.job import Job
 
@@ -17,29 +17,25 @@ class _SubCalls:
     def __init__(self, parent: Job, batch: Batch) -> None:
         self._parent = parent
         self._batch = batch
-        self._made = self._answered = 0
+        self._made = 0
+        self._unanswered: set[asyncio.Future[Result]] = set()
         self._variables = copy_context()  # the sandbox calls back in one of its own
 
-    def add(self, name: str, arguments: dict[str, Any]) -> asyncio.Future[Outcome]:
+    def add(self, name: str, arguments: dict[str, Any]) -> asyncio.Future[Result]:
         self._made += 1
-        call = Call(id=f"{self._parent.call.id[:100]}.{self._made}", name=name, arguments=arguments)
-        answer: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-
-        def watch(job: Job) -> None:
-            self._answered += 1
-            if job.outcome and not answer.done():
-                answer.set_result(job.outcome)
-
         parent = self._parent
-        self._variables.run(self._batch.add_one, Request(call), parent.context, watch, parent)
-        return answer
+        call = Call(id=f"{parent.call.id[:100]}.{self._made}", name=name, arguments=arguments)
+        submitted = self._variables.run(self._batch.submit, Request(call), parent.context, parent)
+        self._unanswered.add(submitted)
+        submitted.add_done_callback(self._unanswered.discard)
+        return asyncio.shield(submitted)  # a call that has begun goes on, whatever the program does
 
     def if_cut_short(self, last_words: Callable[[], str]) -> None:
         self._parent.last_words = last_words
 
     def end(self) -> bool:
         self._batch.stop(Outcome.skipped("the program had ended"))
-        return self._answered < self._made
+        return not all(each.done() for each in self._unanswered)
 
 
 async def run_program(setup: Setup, job: Job, /, **keywords: Any) -> Any:
@@ -56,3 +52,4 @@ async def run_program(setup: Setup, job: Job, /, **keywords: Any) -> Any:
             await batch.finish()
         finally:
             job.stopper = batch.stopper
+            job.doubt = f"made the call {doubt}" if (doubt := batch.doubts.first) else ""

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 from uuid import UUID
 
-from toolsched.core.approvals import Answer, Question
 from toolsched.core.calls import Outcome, Status
 from toolsched.runlog.durable import Publisher
 from toolsched.runlog.entry import Cause, LogEntry
@@ -15,6 +14,8 @@ from toolsched.runlog.labels import RunLabels
 from toolsched.runtime.pause import Pause
 from toolsched.spill.store import Store
 from toolsched.threads import done_future
+from toolsched.turns.approvals import Forms
+from toolsched.turns.registry import Registry
 
 Ending = Literal["Completed", "Failed", "Cancelled"]
 
@@ -87,6 +88,10 @@ class Leases(Protocol):
     def cause(self) -> str | None:
         """What calls are waiting for, unless it is only the server's answer."""
 
+    @property
+    def is_wanted(self) -> bool:
+        """Whether another process is known to wait for the scope."""
+
     def enter(self, ticket: Ticket) -> Future[str | None] | None:
         """`None` if the call may pass at once, or else a future of that or of why it never will."""
 
@@ -116,38 +121,6 @@ class RateLimit(Hashable, Protocol):
         """If the answer `is_free`, one attempt has been counted."""
 
 
-@dataclass(frozen=True, slots=True)
-class Form:
-    """A question on the server, as it was when it was read."""
-
-    key: str  # the back end's own
-    question: Question
-    is_open: bool
-
-    @property
-    def id(self) -> str:
-        return self.question.approval.id
-
-
-class Forms(Protocol):
-    """A server's approval forms. Equal for one server. Methods wait, or raise `ServerError`."""
-
-    def post(self, question: Question) -> Form:
-        """Make the question's form, unless it has one."""
-
-    def find(self, id_: str) -> Form | None: ...
-
-    def all_open(self) -> list[Form]: ...
-
-    def closed_among(self, ids: list[str]) -> set[str]: ...
-
-    def fill(self, form: Form, answer: Answer | None) -> Answer | None:
-        """Give the form an answer unless it has one, and return the one that it has."""
-
-    def finish(self, form: Form, answer: Answer) -> None:
-        """Show which answer stands."""
-
-
 class Backend(Protocol):
     """Chosen by the settings, and ready for use."""
 
@@ -161,12 +134,15 @@ class Backend(Protocol):
 
     @property
     def forms(self) -> Forms | None: ...
+    @property
+    def registry(self) -> Registry | None: ...
 
 
 class NoLeases:
     """For a scope that only this process uses."""
 
     cause = None
+    is_wanted = False
 
     def enter(self, ticket: Ticket) -> None:
         pass

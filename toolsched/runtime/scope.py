@@ -6,12 +6,11 @@ which keep other processes out. It keeps both until none of its code runs any mo
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import replace
-from types import MappingProxyType
-from typing import TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
 
 from toolsched.core.arbiter import Arbiter, Ruling
@@ -23,10 +22,9 @@ from toolsched.runtime.protocols import Leases, NoLeases, Ticket
 from toolsched.runtime.waits import behind
 from toolsched.threads import PerProcess, new_future, wait_done
 
-T = TypeVar("T")
-
 _LOG_AFTER = 1.0
 _ANSWER_SECONDS = 0.1
+_NESTED_SECONDS = 2.0  # longer than a hand-off between processes takes
 
 
 class Scope:
@@ -41,14 +39,13 @@ class _Scopes:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        self.nested: dict[Hold, None] = {}  # the calls of tools that have had to wait
         self.by_name: WeakValueDictionary[str, Scope] = WeakValueDictionary()
 
 
 _scopes = PerProcess(_Scopes)
 
-_parents: ContextVar[Mapping[str | None, "Hold"]] = ContextVar(
-    "toolsched parents", default=MappingProxyType({})
-)
+_parents: ContextVar[tuple["Hold", ...]] = ContextVar("toolsched parents", default=())
 
 
 def scope_named(name: str | None) -> Scope:
@@ -63,7 +60,8 @@ def scope_named(name: str | None) -> Scope:
 class Hold:
     """Made in the call's own context. There, a running call of the same scope is its parent.
 
-    The calls that a tool starts work under its hold, and take turns only among themselves.
+    The calls that a tool starts work under its hold, and take turns only among themselves. Those
+    in another scope wait there like any other, unless that wait could never end.
     """
 
     def __init__(self, scope: Scope, leases: Leases, entry: LogEntry, ticket: Ticket) -> None:
@@ -77,9 +75,10 @@ class Hold:
         self._lease: Future[str | None] | None = None
         self._overdue: threading.Timer | None = None
         self._within: Scope | None = None
-        parent = _parents.get().get(scope.name)
+        self._outer = _parents.get()  # the calls that it runs inside, outermost first
+        parent = next((o for o in reversed(self._outer) if o._scope.name == scope.name), None)
         self._parent = parent if parent and parent.keep(self.ended) else None
-        self._scope = self._parent._inner_scope() if self._parent else scope
+        self._scope: Scope = self._parent._inner_scope() if self._parent else scope
         self._leases: Leases = NoLeases() if self._parent else leases
 
     def ask(self, access: Access) -> bool:
@@ -100,6 +99,8 @@ class Hold:
             self._verdict = None if ruling.start else new_future()
         if self._verdict:
             _announce(ruling)
+            if self._outer and self._is_deadlocked():
+                raise self._deadlock()
             return False
         self._lease = self._leases.enter(self._ticket)
         return not self._lease
@@ -126,15 +127,11 @@ class Hold:
     def has_lapsed(self) -> bool:
         return self._leases.has_lapsed(self._ticket)
 
-    def as_parent(self, start: Callable[[], T]) -> T:
-        """Be the parent of the calls that are made in the tasks that `start` makes."""
-        token = _parents.set({**_parents.get(), self._scope.name: self})
-        try:
-            return start()
-        finally:
-            _parents.reset(token)
+    def become_parent(self) -> None:
+        """Be the parent of the calls that are made in this context."""
+        _parents.set((*(each for each in self._outer if each._keepers), self))
 
-    def keep(self, work: Future[None]) -> bool:
+    def keep(self, work: Future[Any]) -> bool:
         """Last until this is done too, unless the hold has ended already."""
         with self._scope.lock:
             if not self._keepers:
@@ -162,8 +159,46 @@ class Hold:
                 self._overdue.cancel()
             self._leases.leave(self._ticket)
             ruling = self._scope.arbiter.leave(self)
+        _scopes.get().nested.pop(self, None)
         _announce(ruling)
         self.ended.set_result(None)
+
+    def _is_deadlocked(self) -> bool:
+        """Whether it waits, by way of other calls of the process, for one that it runs inside."""
+        scopes = _scopes.get()
+        with scopes.lock:
+            scopes.nested[self] = None
+            awaited, seen = [self], {self}
+            for hold in awaited:
+                with hold._scope.lock:
+                    ahead = hold._scope.arbiter.blockers(hold)
+                inside = [each for each in scopes.nested.copy() if hold in each._outer]
+                awaited += {*ahead, *inside} - seen
+                seen.update(awaited)
+            if is_deadlocked := not seen.isdisjoint(self._outer):
+                del scopes.nested[self]
+            return is_deadlocked
+
+    def _may_deadlock_elsewhere(self) -> bool:
+        """Another process waits for an outer call's scope, and may be the one that holds this.
+
+        Its calls cannot be seen. But a circle of such waits has to go down the alphabet somewhere,
+        so only that wait gives up.
+        """
+        name = self._scope.name or ""
+        return any(
+            each._keepers and each._leases.is_wanted and (each._scope.name or "") > name
+            for each in self._outer
+        )
+
+    def _deadlock(self) -> Refused:
+        outer = self._outer[-1]
+        return Refused(
+            Outcome.skipped(
+                f"it runs inside {outer._entry} of scope '{outer._scope.name}' and needs scope "
+                f"'{self._scope.name}', whose holder waits in turn, so neither could go on"
+            )
+        )
 
     def _declare_overdue(self) -> None:
         with self._scope.lock:
@@ -198,7 +233,8 @@ class Hold:
         self._why = lambda: None if verdict.done() else cause()
         self.cause()
         while not verdict.done():
-            deadline = began + (patience if is_logged else min(patience, _LOG_AFTER))
+            step = _LOG_AFTER if self._outer or not is_logged else patience
+            deadline = min(began + patience, time.monotonic() + step)
             if await wait_done(verdict, max(deadline - time.monotonic(), _ANSWER_SECONDS)):
                 break
             if not (why := cause()):
@@ -207,8 +243,11 @@ class Hold:
             if time.monotonic() - began >= patience:
                 waited = f"it waited {patience:g} s for {where}, where "
                 raise Refused(replace(Outcome.skipped(f"{waited}{why}"), kind=waited + why.text))
+            if time.monotonic() - began >= _NESTED_SECONDS and self._may_deadlock_elsewhere():
+                raise self._deadlock()
+            if not is_logged:
+                warn(f"Waiting for {where}: {why.text}.")
             is_logged = True
-            warn(f"Waiting for {where}: {why.text}.")
         if refusal := verdict.result():
             raise Refused(Outcome.skipped(refusal))
 

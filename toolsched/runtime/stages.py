@@ -1,13 +1,13 @@
-"""The stages that each call passes through, in a task of its own.
+"""The stages that each call passes through, once and in this order, in a task of its own.
 
-    resolve -> check -> classify -> approve -> admit -> throttle -> run -> record
+    wait -> resolve -> check -> classify -> follow -> approve -> admit -> start -> run
 
-Most calls are classified by their tool alone, and so are resolved and checked only when their turn
-has come. A call with claims, or with hints by argument, is classified by its final arguments, and
-goes through those stages as soon as it is due.
+Most calls are classified by their tool alone. They *wait* for every call that they must follow, and
+have no more to wait for in *follow*. A call with claims, or with hints by argument, is classified
+by its final arguments. It waits only until those can be read, and for the rest afterwards.
 
-A stage before `run` may wait for anything, and ends the call by raising `Refused`. A stop cancels
-that wait. Whatever happens, `record` follows, once.
+A stage before *start* may wait for anything, and ends the call by raising `Refused`. A stop cancels
+that wait. Whatever happens, the call gets one outcome, which is then recorded.
 """
 
 import asyncio
@@ -19,105 +19,142 @@ from functools import partial
 from toolsched.core.admission import Phase
 from toolsched.core.calls import Outcome, Result
 from toolsched.core.claims import Access
-from toolsched.runtime import approval, prepare
+from toolsched.runtime import prepare
+from toolsched.runtime.approval import CallApproval
 from toolsched.runtime.batch import Batch
 from toolsched.runtime.job import CANCELLED, Job, Refused, Stage
 from toolsched.runtime.perform import perform
 from toolsched.runtime.permits import Permits, read_claims
 from toolsched.runtime.watchers import watching
-from toolsched.threads import start_thread, wait_done, wait_shielded
+from toolsched.threads import wait_done, wait_shielded
 from toolsched.values.text import describe, label
 
-_THREAD_PATIENCE = 1.0  # how long a cancelled call waits for the thread that it interrupted
+_THREAD_SECONDS = 1.0  # how long a cancelled call waits for the thread that it interrupted
 _LAPSED = (
     "[This call's lease on its scope lapsed while it ran, so a call of another process may have "
     "overlapped it.]"
 )
+_NOT_A_TURN = replace(
+    Outcome.error(
+        "a step of this call needs a person's approval, and the call cannot wait for it, as its "
+        "batch has no batch_id.",
+        "Pending",
+    ),
+    doubt="was left unanswered",
+)
 
 
 async def carry(batch: Batch, job: Job) -> None:
-    permits, inquiry = Permits(batch, job), None
+    permits, approval = Permits(batch, job), CallApproval(batch, job)
+    task = job.waiter = asyncio.current_task()
+    assert task
     try:
-        if job.access is None:
-            await _classify(batch, job)
-        job.stage = Stage.ADMIT
-        await batch.reach(job, Phase.CLEARED)
-        if job.foregone:
-            raise Refused(job.foregone)
-        await _resolve_and_check(batch, job)
-        if approval.is_wanted(job):
-            job.stage, inquiry = Stage.APPROVE, approval.Inquiry(batch, job)
-            await inquiry.obtain()
-        job.stage = Stage.ADMIT
-        await permits.take()
-        await batch.setup.recorder.run(job.as_task(), partial(_run, batch, job, permits, inquiry))
-        outcome = job.outcome or Outcome.skipped(CANCELLED)
+        await _up_to_start(batch, job, permits, approval)
+        await batch.setup.recorder.run(job.as_task(), partial(_run, batch, job, permits, approval))
+        outcome = Outcome.skipped(CANCELLED)  # unless it has one
     except Refused as refusal:
         outcome = refusal.outcome
     except asyncio.CancelledError:
-        job.task.uncancel()
+        task.uncancel()
         outcome = _cut_short(job, CANCELLED)
     except Exception as error:
         outcome = _cut_short(job, f"its task could not be run ({label(describe(error), 200)})")
-    job.stage = Stage.RECORD
-    if inquiry or approval.was_asked(job):
-        await (inquiry or approval.Inquiry(batch, job)).end(job.conclude(outcome))
-    await _record(batch, job, job.conclude(outcome), permits)
+    outcome = batch.conclude(job, outcome)
+    await approval.end(outcome)
+    await _record(batch, job, outcome, permits)
 
 
-async def _resolve_and_check(batch: Batch, job: Job) -> None:
-    if job.keywords is None:
-        job.stage = Stage.RESOLVE
-        prepare.resolve_references(job)
-        job.stage = Stage.CHECK
-        await prepare.check(job, batch.setup.config)
+async def _up_to_start(batch: Batch, job: Job, permits: Permits, approval: CallApproval) -> None:
+    await batch.reach(job, Phase.CLEARED if job.access else Phase.DUE)
+
+    answer = job.preset  # given only in its turn, for the sake of the calls that depend on it
+    if not answer:
+        try:
+            batch.advance(job, Stage.RESOLVE)
+            prepare.resolve_references(job)
+            batch.advance(job, Stage.CHECK)
+            await prepare.check(job, batch.setup.config)
+        except Refused as refusal:
+            answer = refusal.outcome
+
+    if not job.access:
+        batch.advance(job, Stage.CLASSIFY)
+        if job.traits.is_provisional and job.keywords is not None:
+            toolbox = batch.setup.config.toolbox
+            batch.reclassify(job, toolbox.by_argument(job.call, job.traits, job.keywords))
+        batch.place(job, Access() if answer else read_claims(batch, job))
+        batch.advance(job, Stage.FOLLOW)
+        await batch.reach(job, Phase.CLEARED)
+    _refuse_if(answer or _after_a_failure(job))
+
+    batch.advance(job, Stage.APPROVE)
+    if not await approval.obtain():
+        _refuse_if(_after_a_doubt(batch, job))
+
+    batch.advance(job, Stage.ADMIT)
+    await permits.take()
+    if job.turn and job.may_write:
+        _refuse_if(await job.turn.may_write())
 
 
-async def _classify(batch: Batch, job: Job) -> None:
-    job.stage = Stage.CLASSIFY
-    await batch.reach(job, Phase.DUE)
-    try:
-        await _resolve_and_check(batch, job)
-    except Refused as refusal:
-        job.foregone = refusal.outcome  # it keeps its turn, for the sake of its dependents
-    job.stage = Stage.CLASSIFY
-    if job.traits.is_provisional and job.keywords is not None:
-        toolbox = batch.setup.config.toolbox
-        batch.reclassify(job, toolbox.by_argument(job.call, job.traits, job.keywords))
-    batch.place(job, Access() if job.foregone else read_claims(batch, job))
+def _refuse_if(outcome: Outcome | None) -> None:
+    if outcome:
+        raise Refused(outcome)
 
 
-async def _run(
-    batch: Batch, job: Job, permits: Permits, inquiry: approval.Inquiry | None
-) -> Outcome:
-    """The body of the call's task."""
+def _after_a_failure(job: Job) -> Outcome | None:
+    if not job.previous or (job.previous.outcome and job.previous.outcome.status == "ok"):
+        return None
+    return Outcome.skipped(f"it follows {job.previous.entry}, which did not succeed")
+
+
+def _after_a_doubt(batch: Batch, job: Job) -> Outcome | None:
+    assert job.access
+    if batch.is_message and job.may_write and (cause := batch.doubts.ahead_of(job.access)):
+        return Outcome.skipped(f"it follows {cause}. Call it again if it is still wanted")
+    return None
+
+
+async def _run(batch: Batch, job: Job, permits: Permits, approval: CallApproval) -> Outcome:
+    """The body of the call's task: the stages start and run."""
     try:
         batch.begin(job)
+        await _start(job, permits, approval)
     except Refused as refusal:
-        return refusal.outcome
-    if (journal := job.journal) and not job.traits.repeatable:
-        await wait_shielded(begun := start_thread(journal.begin, job.position), job.interrupt)
-        if answer := begun.result():
-            return job.conclude(answer)
-    refused = Outcome.skipped(CANCELLED) if job.cancelled.done() else await permits.start_attempt()
-    if inquiry and not refused:
-        refused = await inquiry.use()
-    if refused:
-        if journal:
-            await wait_shielded(start_thread(journal.withdraw, job.position))
-        return job.conclude(refused)
+        return batch.conclude(job, refusal.outcome)
 
+    batch.advance(job, Stage.RUN)
     job.entry.arguments = prepare.logged_arguments(job)
     batch.setup.writer.start(job.entry)
     with watching(batch.setup, job):
-        outcome = await perform(batch, job, permits)
+        outcome, late = await perform(batch, job, permits)
     if permits.hold and permits.hold.has_lapsed:
         outcome = replace(outcome, text="\n".join(filter(None, [outcome.text, _LAPSED])))
         batch.setup.recorder.warn(f"The lease lapsed while {job.entry} ran.")
-    outcome = job.conclude(outcome)
-    if job.journal:  # before any later call starts, so that a resumed batch keeps its order
-        await wait_shielded(start_thread(job.journal.finish, job.position, outcome))
+    if outcome.status == "pending" and not batch.turn:
+        outcome = _NOT_A_TURN
+    outcome = batch.conclude(job, outcome)
+
+    if turn := job.turn:
+        spill = partial(batch.setup.writer.spill, job.entry)
+        if outcome.status == "pending":
+            turn.take_back(job.position)
+        elif outcome.status == "interrupted" and job.may_write:
+            turn.finish_later(job.position, late, spill)
+        else:  # before any later call starts, so that a resumed batch keeps its order
+            await turn.finish(job.position, outcome, spill)
     return outcome
+
+
+async def _start(job: Job, permits: Permits, approval: CallApproval) -> None:
+    turn, repeatable = job.turn, job.traits.repeatable
+    if turn and (job.may_write or not repeatable or turn.approval(job.position)):
+        _refuse_if(await turn.start(job.position, repeatable=repeatable))
+    refusal = Outcome.skipped(CANCELLED) if job.cancelled.done() else await permits.start_attempt()
+    if refusal := refusal or approval.void():
+        if turn:
+            turn.take_back(job.position)
+        raise Refused(refusal)
 
 
 async def _record(batch: Batch, job: Job, outcome: Outcome, permits: Permits) -> None:
@@ -131,12 +168,18 @@ async def _record(batch: Batch, job: Job, outcome: Outcome, permits: Permits) ->
     job.keywords, job.upstream, job.needs, job.sources = None, (), (), None
     result = setup.writer.settle(entry, outcome)
 
-    # A result that is ready goes first, since `on_result` may want to cancel the next call.
-    is_sub_call = entry.parent is not None
-    hook = _deliver(batch, job, result.result()) if result.done() and not is_sub_call else None
+    hook = None
+    if entry.parent:  # a program has the value at once, however slow the store
+        job.result = outcome.as_result(entry.id, entry.tool, outcome.text)
+    elif result.done():  # it goes first, since `on_result` may want to cancel the next call
+        hook = _deliver(batch, job, result.result())
     permits.release()
+    if outcome.approvals:
+        if job.confirmed:  # the rest of its message has yet to come
+            await wait_shielded(job.confirmed)
+        await batch.hold_back_followers(job, outcome)
     batch.settle(job, outcome)
-    if not (is_sub_call or job.result):  # a program has the value at once, however slow the store
+    if not job.result:
         await wait_shielded(result)
         hook = _deliver(batch, job, result.result())
     for unfinished in list(job.hooks):
@@ -146,15 +189,15 @@ async def _record(batch: Batch, job: Job, outcome: Outcome, permits: Permits) ->
         if not hook.cancelled() and (error := hook.exception()):
             _ignore(batch, error)
     was_cancelled = job.cancelled.done()
-    if job.watcher:
-        job.watcher(job)
+    if job.on_answer and job.result:
+        job.on_answer(job.result, outcome)
         job.forget()
 
     with suppress(asyncio.CancelledError):
         if not entry.started:
             await setup.recorder.show(task, outcome, batch.shows_skips)
         elif permits.hold and was_cancelled:
-            await wait_done(permits.hold.ended, _THREAD_PATIENCE)
+            await wait_done(permits.hold.ended, _THREAD_SECONDS)
 
 
 def _deliver(batch: Batch, job: Job, result: Result) -> asyncio.Future[object] | None:
@@ -173,4 +216,4 @@ def _ignore(batch: Batch, error: BaseException) -> None:
 
 
 def _cut_short(job: Job, reason: str) -> Outcome:
-    return Outcome.interrupted(reason) if job.entry.started else Outcome.skipped(reason)
+    return Outcome.interrupted(reason) if job.state is Stage.RUN else Outcome.skipped(reason)

@@ -1,31 +1,50 @@
-"""Names in the store: `<root>/v1/<run>/<call>.<label>.<token>.<txt|bin>`.
+"""Names in the store: `<root>/v2/<run or turn>/<call>.<label>.<token><seal>.<txt|bin>`.
 
-`v1` is the version of the layout. A spill holds its content and nothing else. The random token
-makes a locator impossible to guess, and is all that protects it in the viewer.
+`v2` is the version of the layout. A spill holds its content and nothing else. The token makes a
+locator impossible to guess. The seal is a hash of the token and of the scope that the spill was
+made in, so the name itself says who may read it. Version 1 had no seal.
 """
 
+import json
 import re
-import secrets
 from pathlib import Path
 
-_VERSION = "v1"
+from toolsched.values.text import digest
+
+FOLDERS = ("v1", "v2")
+TOKEN_WIDTH = 24
+
+_SEAL_WIDTH = 16
 _RUN_WIDTH = 43
 _CALL_WIDTH = 16
 
 NAME = re.compile(
-    rf"{_VERSION}/[0-9a-f-]{{1,{_RUN_WIDTH}}}/"
-    rf"[A-Za-z0-9_-]{{1,{_CALL_WIDTH}}}\.(result|dispatch|args)\.[0-9a-f]{{24}}\.(txt|bin)"
+    rf"v[12]/[0-9a-f-]{{1,{_RUN_WIDTH}}}/[A-Za-z0-9_-]{{1,{_CALL_WIDTH}}}\.(result|dispatch|args)\."
+    rf"(?P<token>[0-9a-f]{{{TOKEN_WIDTH}}})(?P<seal>[0-9a-f]{{{_SEAL_WIDTH}}})?\.(txt|bin)"
 )
 
 
-def new_name(run_id: str, call_id: str, label: str, *, binary: bool = False) -> str:
+def name_for(
+    folder: str, call_id: str, label: str, token: str, scope: str | None, *, binary: bool = False
+) -> str:
     call = re.sub(r"[^A-Za-z0-9_-]", "_", call_id[:_CALL_WIDTH]) or "_"
     suffix = "bin" if binary else "txt"
-    return f"{_VERSION}/{run_id}/{call}.{label}.{secrets.token_hex(12)}.{suffix}"
+    return f"{FOLDERS[-1]}/{folder}/{call}.{label}.{token}{_seal(token, scope)}.{suffix}"
+
+
+def is_for(name: str, scope: str | None) -> bool:
+    """Whether a spill was made in this scope, or before spills had one."""
+    found = NAME.fullmatch(name)
+    return bool(found and found["seal"] in (None, _seal(found["token"], scope)))
+
+
+def _seal(token: str, scope: str | None) -> str:
+    return digest(json.dumps([token, scope]))[:_SEAL_WIDTH]
 
 
 def longest(root: str) -> str:
-    return f"{root}/{new_name('0' * _RUN_WIDTH, 'x' * _CALL_WIDTH, 'dispatch')}"
+    name = name_for("0" * _RUN_WIDTH, "x" * _CALL_WIDTH, "dispatch", "0" * TOKEN_WIDTH, None)
+    return f"{root}/{name}"
 
 
 def split(locator: str) -> tuple[str, str] | None:

@@ -9,6 +9,7 @@ from toolsched.core.errors import ToolError
 from toolsched.spill import locators
 from toolsched.spill.search import search
 from toolsched.spill.store import NotStored, Store
+from toolsched.tools.caller import current_caller
 from toolsched.tools.render import Rendered
 from toolsched.tools.tool import AnyTool, tool
 
@@ -49,7 +50,10 @@ def read_spill_tool(store: Store) -> AnyTool:
             raise ToolError("that is not a locator of this store; copy it exactly from the notice")
         if not name.endswith(".txt"):
             raise ToolError("that spill is binary data, which cannot be read as text")
+        caller = current_caller.get()
         try:
+            if not locators.is_for(name, caller.scope if caller else None):
+                raise NotStored  # another tenant learns nothing of it
             size = store.size(name)
         except NotStored:
             raise ToolError("there is no such spill; it may have been pruned") from None

@@ -5,19 +5,20 @@ It is best effort. Whatever the store does, a text comes back either previewed o
 
 import codecs
 import hashlib
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from toolsched.core.calls import Spill
 from toolsched.core.errors import StoreError
 from toolsched.spill import locators
 from toolsched.spill.links import Link, link
 from toolsched.spill.preview import fits, preview
-from toolsched.spill.store import Store, StoreTimeout
-from toolsched.values.text import strict, utf8
+from toolsched.spill.store import NotStored, Store, StoreTimeout
+from toolsched.values.text import digest, strict, utf8
 
 # After a timeout the store is left alone this long, so that a batch waits for it only once.
 _REST_SECONDS = 30
@@ -40,28 +41,35 @@ class Bounded:
         return self.saved.spill if self.saved else None
 
 
-class Spiller:
-    """Spills for one run, from any thread. Equal content is stored once."""
+@dataclass(eq=False)
+class _Shared:
+    """What all the spillers of a run have in common."""
 
-    def __init__(
-        self,
-        store: Store,
-        run_id: str,
-        viewer_url: Callable[[], str | None],
-        warn: Callable[[str], None],
-    ) -> None:
-        self.store = store
-        self._run_id = run_id
-        self._viewer_url = viewer_url
-        self._warn = warn
-        self._lock = threading.Lock()
-        self._by_digest: dict[str, Future[Saved | None]] = {}
-        self._resting_until = 0.0
-        self._failing = False
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    saved: dict[object, Future[Saved | None]] = field(default_factory=dict)
+    resting_until: float = 0
+    is_failing: bool = False
+
+
+@dataclass(frozen=True)
+class Spiller:
+    """Spills for one run and one scope, from any thread. Equal content is stored once.
+
+    The spills of a turn lie in a folder of its own, named after their content, so that each
+    delivery of the turn finds those of the last.
+    """
+
+    store: Store
+    run_id: str
+    viewer_url: Callable[[], str | None]
+    warn: Callable[[str], None]
+    scope: str | None = None
+    turn_key: str | None = None
+    _shared: _Shared = field(default_factory=_Shared)
 
     @property
     def is_resting(self) -> bool:
-        return time.monotonic() < self._resting_until
+        return time.monotonic() < self._shared.resting_until
 
     def bound(self, text: str, cap: int | None, call_id: str, label: str) -> Bounded:
         if cap is not None and not fits(text, cap) and (saved := self.save(text, call_id, label)):
@@ -70,40 +78,54 @@ class Spiller:
 
     def save(self, content: str | bytes, call_id: str, label: str) -> Saved | None:
         """Bytes that are UTF-8 are filed as text, so that `read_spill` and a browser open them."""
-        size, digest = _measure(content)
+        size, sha256 = _measure(content)
+        key = (self.turn_key, call_id, label, sha256) if self.turn_key else (self.scope, sha256)
         mine: Future[Saved | None] = Future()
-        with self._lock:
-            first = self._by_digest.setdefault(digest, mine)
+        with self._shared.lock:
+            first = self._shared.saved.setdefault(key, mine)
         if first is not mine:
             return first.result()
         saved = None
         try:
             if not self.is_resting:
-                name = locators.new_name(self._run_id, call_id, label, binary=_is_binary(content))
-                self.store.write_chunks(name, _pieces(content))
-                saved = self._saved(name, size, digest)
-                self._failing = False
+                name = self._name(call_id, label, sha256, binary=_is_binary(content))
+                if not (self.turn_key and self._has(name, size)):
+                    self.store.write_chunks(name, _pieces(content))
+                saved = self._saved(name, size, sha256)
+                self._shared.is_failing = False
         except StoreError as error:
             self.failed("Large results stay inline", error)
         finally:
             if not saved:
-                del self._by_digest[digest]
+                del self._shared.saved[key]
             mine.set_result(saved)
         return saved
 
     def failed(self, consequence: str, error: StoreError) -> None:
         """Warn once for each spell of failures."""
+        shared = self._shared
         if isinstance(error, StoreTimeout):
-            self._resting_until = time.monotonic() + _REST_SECONDS
-        with self._lock:
-            was_failing, self._failing = self._failing, True
+            shared.resting_until = time.monotonic() + _REST_SECONDS
+        with shared.lock:
+            was_failing, shared.is_failing = shared.is_failing, True
         if not was_failing:
-            self._warn(f"{consequence}, because {error}")
+            self.warn(f"{consequence}, because {error}")
 
-    def _saved(self, name: str, size: int, digest: str) -> Saved:
-        found = link(self.store, name, self._viewer_url())
+    def _name(self, call_id: str, label: str, sha256: str, *, binary: bool) -> str:
+        seed = digest(self.turn_key + sha256) if self.turn_key else secrets.token_hex()
+        folder, token = self.turn_key or self.run_id, seed[: locators.TOKEN_WIDTH]
+        return locators.name_for(folder, call_id, label, token, self.scope, binary=binary)
+
+    def _has(self, name: str, size: int) -> bool:
+        try:
+            return self.store.size(name) == size
+        except NotStored:
+            return False
+
+    def _saved(self, name: str, size: int, sha256: str) -> Saved:
+        found = link(self.store, name, self.viewer_url())
         url = found.url if found else None
-        spill = Spill(locator=self.store.locator(name), size=size, sha256=digest, url=url)
+        spill = Spill(locator=self.store.locator(name), size=size, sha256=sha256, url=url)
         return Saved(spill, found)
 
 
@@ -115,11 +137,11 @@ def _pieces(content: str | bytes) -> Iterator[bytes]:
 
 
 def _measure(content: str | bytes) -> tuple[int, str]:
-    size, digest = 0, hashlib.sha256()
+    size, hashed = 0, hashlib.sha256()
     for piece in _pieces(content):
         size += len(piece)
-        digest.update(piece)
-    return size, digest.hexdigest()
+        hashed.update(piece)
+    return size, hashed.hexdigest()
 
 
 def _is_binary(content: str | bytes) -> bool:

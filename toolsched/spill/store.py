@@ -2,14 +2,14 @@
 
 import os
 import re
+import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from toolsched.core.errors import ConfigError, StoreError
 from toolsched.spill import locators, s3
@@ -21,6 +21,7 @@ from toolsched.values.text import describe, label
 T = TypeVar("T")
 
 CHUNK = 8 * 2**20
+DRAFT = "draft"  # the suffix of a local file that is being written
 
 
 class StoreTimeout(StoreError):
@@ -50,65 +51,55 @@ class Store:
         self.write_chunks(name, (data[at : at + CHUNK] for at in range(0, len(data), CHUNK)))
 
     def write_chunks(self, name: str, chunks: Iterable[bytes]) -> None:
-        """Write a new file. Chunks bound the memory it takes, and show that it makes progress."""
+        """Write a file. Chunks bound the memory it takes, and show that it makes progress."""
         pulse = Pulse(self.policy.timeout)
 
         def write(fs: Any, path: str) -> None:
-            file = self._create(fs, path, "xb" if self.is_local else "wb")
-            try:
-                with file:
-                    for chunk in chunks:
-                        # A buffered file sends a block at once, and its last one as it closes.
-                        pulse.in_flight = min(pulse.in_flight + len(chunk), CHUNK)
-                        file.write(chunk)
-                        pulse.beat()
-            except Exception:
-                start_thread(_discard, fs, path, file)
-                raise
+            with self._writing(fs, path) as file:
+                for chunk in chunks:
+                    # A buffered file sends a block at once, and its last one as it closes.
+                    pulse.in_flight = min(pulse.in_flight + len(chunk), CHUNK)
+                    file.write(chunk)
+                    pulse.beat()
 
         self._do(write, name, pulse)
 
-    def claim(self, name: str, data: bytes) -> bool:
-        """Create a small file unless it exists, and say whether this call created it.
+    def create(self, name: str, data: bytes) -> bytes:
+        """Make a whole file unless it exists, and return what it holds then.
 
-        `data` must differ from that of every other claim: after a failure, such as a lost reply,
-        it shows whose the file is. A claim that raises takes its file back, if the store lets it.
+        Nobody sees a part of it. If this raises, the file may still appear.
         """
-        opened = threading.Event()
 
-        def create(fs: Any, path: str) -> bool:
-            # Many back ends take the exclusive mode, and overwrite all the same.
-            if not self.is_local and fs.exists(path):
-                return False
-            try:
-                file = self._create(fs, path, "xb")
-            except FileExistsError:
-                return False
-            opened.set()
-            with file:
-                file.write(data)
-                if self.is_local:  # a claim must outlast a power cut
+        def create(fs: Any, path: str) -> bytes:
+            if self.is_local:
+                with self._draft_of(path) as (draft, file):
+                    file.write(data)
                     file.flush()
-                    os.fsync(file.fileno())
-            return True
+                    os.fsync(file.fileno())  # it must outlast a power cut
+                    os.link(draft, path)
+                return data
+            if not self.is_s3:  # many back ends take the exclusive mode, and overwrite all the same
+                if fs.exists(path):
+                    raise FileExistsError(path)
+                fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            fs.pipe_file(path, data, mode="create")
+            return data
 
-        def take_back(_: object) -> None:
-            with suppress(StoreError):
-                if opened.is_set() and data.startswith(self.read_whole(name)):
-                    self.remove(name)
-
-        pulse = Pulse(self.policy.timeout)
-        attempt = self._start(create, name, pulse)
         try:
-            return self._await(attempt, name, pulse)
+            return self._do(create, name, Pulse(self.policy.timeout, len(data)))
         except StoreError:
+            # It exists, which each server says in its own way; or only the reply was lost.
             with suppress(StoreError):
-                if not self.is_local:
-                    found = self.read_whole(name)
-                    if found == data or not data.startswith(found):  # else a torn one of ours
-                        return found == data
-            attempt.add_done_callback(take_back)  # now, unless it hangs and may yet land
+                if (found := self.get(name)) is not None:
+                    return found
             raise
+
+    def get(self, name: str) -> bytes | None:
+        """A small file's content, in one request."""
+        pulse = Pulse(self.policy.timeout, in_flight=CHUNK)
+        with suppress(NotStored):
+            return bytes(self._do(lambda fs, path: fs.cat_file(path), name, pulse))
+        return None
 
     def exists(self, name: str) -> bool:
         """Unlike fsspec's, it does not take a failure for a no."""
@@ -181,15 +172,40 @@ class Store:
 
         return self._do(sign, name)
 
-    def _create(self, fs: Any, path: str, mode: str) -> Any:
-        if self.is_s3:  # it has no folders, and `makedirs` would create the bucket
-            return fs.open(path, mode, block_size=CHUNK)
-        if not self.is_local:
+    @contextmanager
+    def _writing(self, fs: Any, path: str) -> Iterator[Any]:
+        """A file that is whole, or else removed. On a disk and on S3, no part of it ever shows."""
+        if self.is_local:
+            with self._draft_of(path) as (draft, file):
+                yield file
+                file.flush()
+                draft.replace(path)
+            return
+        if not self.is_s3:  # which has no folders, and where this would create the bucket
             fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-            return fs.open(path, mode)
-        for folder in (Path(self._connect()[1]), Path(path).parent):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return open(path, mode, opener=partial(os.open, mode=0o600))
+        remote = fs.open(path, "wb", **({"block_size": CHUNK} if self.is_s3 else {}))
+        try:
+            with remote:
+                yield remote
+        except Exception:
+            start_thread(_discard, fs, path, remote)
+            raise
+
+    @contextmanager
+    def _draft_of(self, path: str) -> Iterator[tuple[Path, BinaryIO]]:
+        """A new file beside a local path, which only this user can read. It goes with the block."""
+        draft = Path(path).with_name(f"{secrets.token_hex(8)}.{DRAFT}")
+        descriptor = None
+        while descriptor is None:
+            for folder in (Path(self._connect()[1]), draft.parent):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # a folder goes with its last file, perhaps just now
+                descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                yield draft, file
+        finally:
+            draft.unlink(missing_ok=True)
 
     def _connect(self) -> tuple[Any, str]:
         """The file system and the root's path in it. Some file systems dial out here."""

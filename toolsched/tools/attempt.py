@@ -7,8 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from toolsched.core.calls import Outcome
-from toolsched.core.errors import ToolInterrupted
-from toolsched.threads import is_async, new_future, start_thread
+from toolsched.threads import AbandonedThreads, is_async, new_future, start_thread
 from toolsched.tools.drain import drain, drain_in_thread
 from toolsched.tools.render import areturned, raised, returned
 
@@ -16,45 +15,59 @@ from toolsched.tools.render import areturned, raised, returned
 class Attempt:
     """`outcome` never holds an exception. `ended` is done only when no code of the tool runs.
 
-    The two differ for a thread, which goes on after it is cancelled, even past the loop's end,
-    and for work on a server that the tool has lost sight of.
+    The two differ once the attempt is given up: a thread goes on, even past the loop's end, and so
+    may work on a server. `ended` holds the outcome that came too late, if there is one.
     """
 
     def __init__(self, fn: Callable[..., Any], keywords: dict[str, Any]) -> None:
-        self.ended: Future[None] = new_future()
+        self.ended: Future[Outcome | None] = new_future()
         self.has_returned = False  # so that all it has left to do is to render the value
-        self._thread: Future[Any] | None = None
+        self._ongoing: list[Future[Any]] = []
+        self._threads: AbandonedThreads | None = None
         # Not by the loop's factory, which might start it before `outcome` is set.
         self.outcome = asyncio.Task(self._run(fn, keywords))
         self.outcome.add_done_callback(self._end)
+
+    def give_up(self, reason: object) -> bool:
+        """Cancel the attempt, and say whether it was unfinished. The tool gets the `reason`."""
+        if not self.outcome.done():
+            self._threads = AbandonedThreads()
+        return self.outcome.cancel(reason)
 
     async def _run(self, fn: Callable[..., Any], keywords: dict[str, Any]) -> Outcome:
         try:
             if is_async(fn):
                 value = await fn(**keywords)
             else:
-                self._thread = start_thread(self._call_sync, fn, keywords)
-                value = await asyncio.wrap_future(self._thread)
+                self._ongoing.append(thread := start_thread(self._call_sync, fn, keywords))
+                value = await asyncio.wrap_future(thread)
                 if isinstance(value, Outcome):
                     return value
                 value = await value if inspect.isawaitable(value) else value
             value = await drain(value)
             self.has_returned = True
             return await areturned(value)
-        except asyncio.CancelledError as error:
-            if self.outcome.cancelling():
-                raise
-            return raised(error)
         except BaseException as error:
-            if isinstance(error, ToolInterrupted) and error.ongoing:
-                self._thread = error.ongoing
+            if isinstance(ongoing := getattr(error, "ongoing", None), Future):
+                self._ongoing.append(ongoing)  # see `ToolInterrupted`
+            if isinstance(error, asyncio.CancelledError) and self.outcome.cancelling():
+                raise
             return raised(error)
 
     def _end(self, _: object) -> None:
-        if self._thread:
-            self._thread.add_done_callback(lambda _: self.ended.set_result(None))
-        else:
-            self.ended.set_result(None)
+        if self._threads:
+            self._ongoing.append(self._threads.ended())
+        self._follow(None)
+
+    def _follow(self, done: Future[Any] | None) -> None:
+        """Wait for each piece of work in turn. The tool's own thread comes last."""
+        if self._ongoing:
+            return self._ongoing.pop().add_done_callback(self._follow)
+        value = done.result() if done and not (done.cancelled() or done.exception()) else None
+        is_whole = isinstance(value, Outcome) and not isinstance(
+            value.exception, asyncio.CancelledError
+        )
+        return self.ended.set_result(value if is_whole else None)
 
     def _call_sync(self, fn: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         """An `Outcome`, or a value that needs the loop to finish it."""

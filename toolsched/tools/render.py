@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from toolsched.core.calls import Media, Outcome
-from toolsched.core.errors import ToolError, ToolInterrupted
+from toolsched.core.errors import Pending, ToolError, ToolInterrupted
 from toolsched.threads import run_in_thread
 from toolsched.tools.pictures import Attachment, attachment, is_image, media
 from toolsched.values.plain import Plain
@@ -36,6 +36,8 @@ async def areturned(value: Any) -> Outcome:
 
 
 def raised(error: BaseException) -> Outcome:
+    if isinstance(error, Pending):
+        return Outcome.pending(*error.approvals)
     kind, text = type(error).__name__, describe(error)
     if isinstance(error, ToolError):
         text = text.removeprefix(f"{kind}: ")

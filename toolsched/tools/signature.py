@@ -19,10 +19,18 @@ from toolsched.tools.schemas import Schema
 from toolsched.values.text import label
 
 _CONTEXT_MARK = "toolsched.ToolContext"
+_KEY_MARK = "toolsched.IdempotencyKey"
 _T = TypeVar("_T", default=Any)
 
 ToolContext: TypeAlias = Annotated[_T, _CONTEXT_MARK]
 """Marks the parameter that receives `context=`. Write `ToolContext[MyType]` to give it a type."""
+
+IdempotencyKey: TypeAlias = Annotated[str, _KEY_MARK]
+"""Marks a parameter that gets a key for this call, to hand to an API that takes one.
+
+The key is a UUID. It is the same for every attempt of the call, through retries and, under a
+`batch_id`, through resumes on any machine. It differs for any other call.
+"""
 
 
 def name_of(fn: Callable[..., Any]) -> str:
@@ -31,7 +39,11 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 
 def context_parameters(fn: Callable[..., Any]) -> list[str]:
-    return _annotated(fn, _is_context)
+    return _annotated(fn, functools.partial(_is_marked, _CONTEXT_MARK))
+
+
+def key_parameters(fn: Callable[..., Any]) -> list[str]:
+    return _annotated(fn, functools.partial(_is_marked, _KEY_MARK))
 
 
 def progress_parameters(fn: Callable[..., Any]) -> list[str]:
@@ -128,13 +140,13 @@ def _field(parameter: Parameter, names: Namespace, note: str | None) -> tuple[An
     return Annotated[annotation, None, *notes], field
 
 
-def _is_context(written: Any, names: Namespace) -> bool:
+def _is_marked(mark: str, written: Any, names: Namespace) -> bool:
     names.missing.clear()
     annotation = names.evaluate(written)
-    if names.missing and "ToolContext" in str(written):  # imported for type checkers only
+    if names.missing and mark.rpartition(".")[2] in str(written):  # imported for type checkers only
         return True
     options = (annotation, *get_args(annotation))
-    return any(_CONTEXT_MARK in getattr(option, "__metadata__", ()) for option in options)
+    return any(mark in getattr(option, "__metadata__", ()) for option in options)
 
 
 def _is_progress(written: Any, names: Namespace) -> bool:

@@ -19,7 +19,13 @@ from toolsched.tools.progress import reporter
 from toolsched.tools.rates import per_second
 from toolsched.tools.schemas import Schema
 from toolsched.tools.secrets import Secrets, has_secrets
-from toolsched.tools.signature import Signature, context_parameters, name_of, progress_parameters
+from toolsched.tools.signature import (
+    Signature,
+    context_parameters,
+    key_parameters,
+    name_of,
+    progress_parameters,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -102,10 +108,11 @@ class Tool(Generic[P, R]):
 
         self._context_parameters = context_parameters(fn)
         self._progress_parameters = progress_parameters(fn)
+        self._key_parameters = key_parameters(fn)
         self._given_parameters = parameters
         self._validate: Validator
         if parameters is None:
-            supplied = self._context_parameters + self._progress_parameters
+            supplied = self._context_parameters + self._progress_parameters + self._key_parameters
             self._signature = signature = Signature(fn, supplied)
             self._validate = signature.validate
             self.description = signature.description if description is None else description
@@ -202,9 +209,10 @@ def secrets_of(tool: AnyTool | None) -> Secrets | None:
     return tool._secrets if tool else None
 
 
-def supplied_arguments(tool: AnyTool, context: Any) -> dict[str, Any]:
+def supplied_arguments(tool: AnyTool, context: Any, key: Callable[[], str]) -> dict[str, Any]:
     """The keywords that come from the scheduler, and not from the call."""
     supplied = dict.fromkeys(tool._context_parameters, context)
+    supplied |= {name: key() for name in tool._key_parameters}
     return supplied | {name: reporter() for name in tool._progress_parameters}
 
 

@@ -17,10 +17,10 @@ from typing import Any, get_args
 from toolsched.backends.prefect.liveness import automate, logger
 from toolsched.backends.prefect.markdown import fence
 from toolsched.backends.prefect.server import Server
-from toolsched.core.approvals import Answer, Decision, Question, as_text
+from toolsched.core.approvals import as_text
 from toolsched.core.errors import ServerError
-from toolsched.runlog.ledger import VERSION
-from toolsched.runtime.protocols import Form
+from toolsched.turns.approvals import Form
+from toolsched.turns.questions import VERSION, Answer, Question, Verdict
 from toolsched.values.text import label
 
 _FLOW = "toolsched-approval"
@@ -111,7 +111,7 @@ class PausedRuns:
         responses = self.server.ask("POST", f"{path}/input/filter", {"prefix": _KEYS["response"]})
         for response in responses.json():
             return _answer(json.loads(response["value"]), response)
-        fields = {"via": "ui", "time": state["timestamp"], "token": form.key, "is_blind": True}
+        fields = {"via": "ui", "time": state["timestamp"], "token": form.key}
         if form.question.has_expired:
             ending = {"decision": "withdrawn", "via": "run", "reason": "it had expired"}
         else:
@@ -120,7 +120,8 @@ class PausedRuns:
 
     def finish(self, form: Form, answer: Answer) -> None:
         kind = "CANCELLED" if answer.decision == "withdrawn" else "COMPLETED"
-        state = {"type": kind, "name": answer.decision.title(), "message": f"via {answer.via}"}
+        message = f"via {answer.via}" + (f", by {answer.by}" if answer.by else "")
+        state = {"type": kind, "name": answer.decision.title(), "message": message}
         body = {"state": state, "force": True}
         self.server.ask(
             "POST", f"/flow_runs/{form.key}/set_state", body, expect=[HTTPStatus.NOT_FOUND]
@@ -160,7 +161,7 @@ def _automation(flow: str) -> dict[str, Any]:
         "match_related": {"prefect.resource.id": flow, "prefect.resource.role": "flow"},
         "for_each": ["prefect.resource.id"],
         "after": ["prefect.flow-run.Running"],
-        "expect": [f"prefect.flow-run.{each.title()}" for each in get_args(Decision)],
+        "expect": [f"prefect.flow-run.{each.title()}" for each in get_args(Verdict)],
         "threshold": 1,
         "within": _UNTAKEN_SECONDS,
     }
@@ -184,7 +185,6 @@ def _answer(given: dict[str, Any], response: dict[str, Any]) -> Answer:
         reason=given.get("reason", ""),
         time=response["created"],
         token=response["id"],
-        is_blind=True,
     )
 
 

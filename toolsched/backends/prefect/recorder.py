@@ -22,6 +22,7 @@ from toolsched.backends.prefect.internals import engine, flows
 from toolsched.backends.prefect.liveness import WITH_FAILURES, ensure_automation
 from toolsched.backends.prefect.outbox import RunRecords
 from toolsched.backends.prefect.rates import ServerRate, rate_limit_name
+from toolsched.backends.prefect.registry import TurnRegistry
 from toolsched.backends.prefect.server import Server
 from toolsched.backends.prefect.steering import Steering
 from toolsched.backends.prefect.tasks import Tasks
@@ -53,6 +54,7 @@ class OnPrefect:
         self._server = server
         self._settings = settings
         self.forms = PausedRuns(server)
+        self.registry = TurnRegistry(server)
 
     async def record(
         self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool = True

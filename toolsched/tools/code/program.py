@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from toolsched.core.calls import Media, Outcome
+from toolsched.core.calls import Media, Result
 from toolsched.core.errors import ToolError
 from toolsched.tools.code.sandbox import claim_sandbox
 from toolsched.tools.code.source import SourceSecrets
@@ -23,8 +23,8 @@ from toolsched.values.text import jsonable, size_text, strict, utf8
 class SubCalls(Protocol):
     """Where a program's calls go."""
 
-    def add(self, name: str, arguments: dict[str, Any]) -> Awaitable[Outcome]:
-        """Queue a call at once, and give its outcome later."""
+    def add(self, name: str, arguments: dict[str, Any]) -> Awaitable[Result]:
+        """Queue a call at once, and give its whole result later."""
 
     def if_cut_short(self, last_words: Callable[[], str]) -> None:
         """Have `last_words()` added to the program's text, should it time out or be cancelled."""
@@ -198,12 +198,12 @@ class _Host:
 
         return call
 
-    async def _value(self, tool: AnyTool, settled: Awaitable[Outcome], load: float) -> Any:
-        outcome = await settled
+    async def _value(self, tool: AnyTool, settled: Awaitable[Result], load: float) -> Any:
+        result = await settled
         self._unsettled -= load
-        if outcome.status != "ok":
-            raise RuntimeError(strict(f"{tool.name}: {outcome.text.removeprefix('Error: ')}"))
-        return _plain(outcome.value)
+        if result.status != "ok":
+            raise RuntimeError(strict(f"{tool.name}: {result.output.removeprefix('Error: ')}"))
+        return _plain(result.value)
 
 
 def _trace(error: Exception) -> str:

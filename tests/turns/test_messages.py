@@ -15,7 +15,7 @@ from toolsched import PlanError, Scheduler, StreamError, tool
 TURN = message(("read", {}), *[("write", {"line": line}) for line in "abc"])
 KILLED = """
 import asyncio, os, signal, sys
-from tests.resume.test_messages import TURN, streamed
+from tests.turns.test_messages import TURN, streamed
 from toolsched import Scheduler, SpillPolicy, tool
 
 def write(line: str):
@@ -57,7 +57,7 @@ def send(local, lines):
 
 
 @pytest.mark.parametrize("how", ["streamed", "whole"])
-async def test_a_stream_killed_in_its_second_write_goes_on_with_the_third(
+async def test_a_stream_killed_in_its_second_write_does_not_go_on_to_the_third(
     api, local, send, lines, how
 ):
     env = os.environ | {"TOOLSCHED_LEASES": "false"}  # a dead process's lease takes a minute to end
@@ -66,8 +66,8 @@ async def test_a_stream_killed_in_its_second_write_goes_on_with_the_third(
     assert (killed.returncode, killed.stdout) == (-signal.SIGKILL, "a\nb\n")
 
     reply = await send(how)
-    assert statuses(reply.results) == ["ok", "ok", "interrupted", "ok"]
-    assert (reply.results[0].value, lines) == ("before", ["c"])
+    assert statuses(reply.results) == ["ok", "ok", "interrupted", "skipped"]
+    assert (reply.results[0].value, lines) == ("before", [])
 
 
 @pytest.mark.parametrize(("first", "then"), [("streamed", "whole"), ("whole", "streamed")])

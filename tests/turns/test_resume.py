@@ -103,13 +103,11 @@ def test_an_interrupted_write_runs_again_only_once_it_is_marked_repeatable(tools
 
 
 def test_two_workers_at_once_run_a_write_once(tools, policy, ran):
-    both_have_opened = threading.Barrier(2, timeout=PATIENCE)
+    together = threading.Barrier(2, timeout=PATIENCE)
 
     def work(_):
-        def meet(call):
-            both_have_opened.wait()
-
-        scheduler = Scheduler(tools, spill=policy, before_call=meet)
+        scheduler = Scheduler(tools, spill=policy)
+        together.wait()
         return scheduler.execute(calls("write"), batch_id="job")
 
     with ThreadPoolExecutor() as pool:

@@ -1,0 +1,81 @@
+"""A hold lasts as long as the write, and no longer than the read."""
+
+import asyncio
+import threading
+
+import anyio
+import pytest
+
+from tests.support.batches import PATIENCE, calls, happens, statuses
+from toolsched import Scheduler, tool
+from toolsched.runtime.scope import scope_named
+
+IN_A_THREAD = {
+    "to_thread": asyncio.to_thread,
+    "executor": lambda work: asyncio.get_running_loop().run_in_executor(None, work),
+    "gathered": lambda work: asyncio.gather(asyncio.wait_for(asyncio.to_thread(work), PATIENCE)),
+    "anyio": anyio.to_thread.run_sync,
+}
+
+
+@pytest.mark.parametrize("how", IN_A_THREAD)
+async def test_a_write_waits_for_the_thread_of_an_async_one_that_was_given_up(inprocess, how):
+    has_begun, may_end, cancel, ran = threading.Event(), threading.Event(), threading.Event(), []
+
+    def work():
+        has_begun.set()
+        may_end.wait(PATIENCE)
+        ran.append("first")
+
+    async def first():
+        await IN_A_THREAD[how](work)
+
+    tools = [first, tool(lambda: ran.append("second"), name="second")]
+    running = asyncio.create_task(Scheduler(tools).aexecute(calls("first"), cancel=cancel))
+    await happens(has_begun)
+    cancel.set()
+    assert statuses(await running) == ["interrupted"]
+    assert statuses(await Scheduler(tools, wait_timeout=0).aexecute(calls("second"))) == ["skipped"]
+    may_end.set()
+    assert statuses(await Scheduler(tools).aexecute(calls("second"))) == ["ok"]
+    assert ran == ["first", "second"]
+
+
+def test_reads_that_hang_hold_nothing_once_they_have_timed_out(backend):
+    may_end = threading.Event()
+    hang = tool(lambda: may_end.wait(PATIENCE), name="hang", read_only=True, timeout=0.01)
+    scheduler = Scheduler([hang, tool(lambda: None, name="write")], max_concurrency=101)
+    results = scheduler.execute(calls(*["hang"] * 101, "write"))
+    may_end.set()
+    assert statuses(results) == ["error"] * 101 + ["ok"]
+
+
+async def test_a_read_passes_a_write_that_waits_for_an_older_read_but_only_so_long(backend):
+    order, gates = [], {name: asyncio.Event() for name in ("old", "passing")}
+
+    @tool(read_only=True)
+    async def read(name: str):
+        order.append(name)
+        await gates[name].wait() if name in gates else None
+
+    async def write():
+        order.append("write")
+
+    async def arrives(call):
+        task = asyncio.create_task(run.execute(calls(call)))
+        waiting = len(arbiter)
+        while len(arbiter) == waiting:
+            await asyncio.sleep(0.001)
+        return task
+
+    arbiter = (_scope := scope_named(backend.scope)).arbiter
+    async with Scheduler([read, write]).open() as run:
+        old, writing = await arrives(("read", {"name": "old"})), await arrives("write")
+        assert statuses(await run.execute(calls(("read", {"name": "instant"})))) == ["ok"]
+        passing = await arrives(("read", {"name": "passing"}))
+        gates["old"].set()
+        await old
+        late = await arrives(("read", {"name": "late"}))
+        gates["passing"].set()
+        await asyncio.gather(writing, passing, late)
+    assert order == ["old", "instant", "passing", "write", "late"]

@@ -1,0 +1,278 @@
+"""`Turn`: one delivery of a batch with a `batch_id`, from taking its record to releasing it."""
+
+import asyncio
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+from toolsched.core.calls import UNKNOWN_EFFECT, Call, Outcome
+from toolsched.core.errors import (
+    ConfigError,
+    PlanError,
+    ServerError,
+    StoreError,
+    ToolschedError,
+    TurnError,
+)
+from toolsched.spill.store import Store
+from toolsched.threads import (
+    new_future,
+    run_in_background,
+    run_in_thread,
+    shielded,
+    start_thread,
+    wait_done,
+    wait_shielded,
+)
+from toolsched.turns.call_state import AskedApproval, CallState, Spill, StoredOutcome
+from toolsched.turns.owner import Heartbeat, is_gone, this_process
+from toolsched.turns.record import TurnRecord, turn_key
+from toolsched.turns.registry import Registry, store_id
+from toolsched.values.text import label
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
+_READERS = 8
+_TRIES_IF_NEVER_OURS = 4
+_UNSTORED = "the call is not repeatable, and its start could not be stored"
+
+
+class Turn:
+    """Calls are known by their position. Once the store has failed, only repeatable ones start.
+
+    `failure` gets the error that ends the whole delivery, for its batch to stop on and raise.
+    """
+
+    def __init__(
+        self, store: Store, scope: str | None, batch_id: str, warn: Callable[[str], None]
+    ) -> None:
+        self.batch_id = str(batch_id)
+        if not self.batch_id.strip():  # an unset variable, which would join unrelated batches
+            raise PlanError("batch_id is empty; name the batch, or leave batch_id out")
+        self.key = turn_key(scope, self.batch_id)
+        self.failure: Future[ToolschedError] = new_future()
+        self.is_open = False
+        self._store = store
+        self._warn = warn
+        self._record = TurnRecord(store, scope, self.batch_id, this_process())
+        self._heartbeat = Heartbeat.of(store)
+        self._is_ours = self._store_has_failed = self._is_over = False
+        self._registered: Future[str | None] | None = None
+        self._before_start: dict[int, CallState] = {}
+        self._unended: set[int] = set()
+        self._stragglers: list[Future[None]] = []
+        self._lock = threading.Lock()
+        self._is_saving = False
+        self._next_save: Future[bool] | None = None
+
+    @property
+    def record_key(self) -> str:
+        """The name of the record's folder, by which pruning knows it."""
+        return self._record.folder.rpartition("/")[2]
+
+    async def has_come_before(self) -> bool:
+        """In doubt, it has."""
+        try:
+            return await run_in_thread(self._record.exists)
+        except StoreError:
+            return True
+
+    async def open(
+        self,
+        calls: Sequence[Call],
+        repeatable: Sequence[bool | None],
+        timeout: float,
+        cancelled: Future[None],
+    ) -> dict[int, Outcome]:
+        """Become the owner, and return the outcomes that earlier deliveries have left.
+
+        However this ends, `close` must follow.
+
+        Raises:
+            PlanError: The id was used for other calls.
+            TurnError: Another delivery still has the turn after `timeout`, or at a cancel.
+        """
+        recalled: dict[int, Outcome] = {}
+        try:
+            await self._acquire(calls, timeout, cancelled)
+        except StoreError as error:
+            self._note(error)
+        else:
+            self._is_ours = True
+            self._heartbeat.add(self)
+            if self._record.calls:
+                recalled = await run_in_thread(self._recall, repeatable)
+        self._unended, self.is_open = set(range(len(calls))) - recalled.keys(), True
+        return recalled
+
+    def register(self, registry: Registry, *, needs_server: bool) -> None:
+        """Begin to check that no other store keeps this turn. Writes wait for the answer."""
+        check = self._check_store(registry, needs_server=needs_server)
+        self._registered = run_in_background(check, contextvars.Context())
+
+    async def may_write(self) -> Outcome | None:
+        """Wait for that check, and say how a write ends if it may not run."""
+        if self._registered:
+            await wait_done(self._registered)
+        refusal = self._registered and self._registered.result()
+        return Outcome.skipped(refusal) if refusal else None
+
+    def approval(self, position: int) -> AskedApproval | None:
+        return self._record.state(position).approval
+
+    async def ask(self, position: int, approval: AskedApproval) -> None:
+        """Note a question before it is put. Raises `StoreError`."""
+        self._record.update(position, self._record.state(position).asked(approval))
+        if self._store_has_failed or not await self._save():
+            raise StoreError("the batch's resume record cannot be kept")
+
+    async def start(self, position: int, *, repeatable: bool) -> Outcome | None:
+        """Store that a call starts, or say how it ends without running."""
+        state = self._before_start[position] = self._record.state(position)
+        self._record.update(position, state.starting(repeatable=repeatable))
+        if not self._store_has_failed and await self._save():
+            return None
+        if repeatable and not (state.approval or self.failure.done()):
+            return None
+        self._record.update(position, self._before_start.pop(position))
+        if self._is_ours:
+            return Outcome.skipped(_UNSTORED)
+        unread = f"{_UNSTORED}. An earlier run of this batch may have run it"
+        return replace(Outcome.skipped(unread), doubt=UNKNOWN_EFFECT)
+
+    def take_back(self, position: int) -> None:
+        """Undo `start` for a call that has not run after all, or is to go on later."""
+        if (state := self._before_start.pop(position, None)) is not None:
+            self._record.update(position, state)
+
+    async def finish(self, position: int, outcome: Outcome, spill: Spill) -> None:
+        """Store how a call has ended, if that is known for good."""
+        if self._is_ours and outcome.status in ("ok", "error"):
+            await wait_shielded(stored := start_thread(StoredOutcome.of, outcome, spill))
+            self._record.update(position, self._record.state(position).ended(stored.result()))
+            self._unended.discard(position)
+            self._is_over = not self._unended  # the last end is the release too
+            # The end of a write is worth trying even a store that has failed.
+            if position in self._before_start or not self._store_has_failed:
+                await self._save()
+
+    def finish_later(self, position: int, outcome: Future[Outcome | None], spill: Spill) -> None:
+        """Keep the turn while a write that was given up on still runs, and store how it ends.
+
+        Another delivery then gets its true result, and not `interrupted`.
+        """
+
+        async def finish() -> None:
+            await wait_done(outcome)
+            if late := outcome.result():
+                await self.finish(position, late, spill)
+
+        self._stragglers.append(run_in_background(finish(), contextvars.Context()))
+
+    async def close(self) -> None:
+        """Release the turn: now if possible, and otherwise in the background."""
+        if all(each.done() for each in self._stragglers) and not self._store_has_failed:
+            self._is_over = True
+            if not self._record.may_be_ours or await self._save():
+                return self._heartbeat.discard(self)
+        releasing = run_in_background(self._release_later(), contextvars.Context())
+        releasing.add_done_callback(lambda _: self._heartbeat.discard(self))
+        return None
+
+    async def _acquire(self, calls: Sequence[Call], timeout: float, stop: Future[None]) -> None:
+        attempt = partial(start_thread, self._record.acquire, calls, partial(is_gone, self._store))
+        began, pause, is_told = time.monotonic(), _FIRST_PAUSE, False
+        while owner := await shielded(attempt()):
+            waited, what = time.monotonic() - began, f"the turn '{label(self.batch_id)}'"
+            if waited >= timeout or await wait_done(stop, min(pause, timeout - waited)):
+                raise TurnError(
+                    f"{what} is still running in {owner}, after {waited:.0f} s. Send it again later"
+                )
+            if waited > 1 and not is_told:
+                is_told = True
+                self._warn(f"Waiting for {what}, which {owner} is running.")
+            pause = min(1.3 * pause, _LONGEST_PAUSE)
+
+    def _recall(self, repeatable: Sequence[bool | None]) -> dict[int, Outcome]:
+        def recall(at: int) -> Outcome | None:
+            return self._record.state(at).recall(repeatable[at], self._store.read_whole)
+
+        known = list(self._record.calls)
+        with ThreadPoolExecutor(_READERS) as pool:
+            found = zip(known, pool.map(recall, known), strict=True)
+            return {at: outcome for at, outcome in found if outcome}
+
+    async def _check_store(self, registry: Registry, *, needs_server: bool) -> str | None:
+        """Why no write may run, if so."""
+        try:
+            ours = await run_in_thread(store_id, self._store)
+            theirs = await asyncio.wrap_future(registry.register(self.key, ours))
+        except StoreError as error:
+            self._note(error)
+            return None  # the start of a write that must not run twice now fails
+        except ServerError as error:
+            return str(error) if needs_server else None
+        if theirs == ours:
+            return None
+        self._fail(
+            ConfigError(
+                f"the turn '{label(self.batch_id)}' was begun by a process with another store "
+                f"than {self._store.root}, so its record is out of reach and its writes could run "
+                "twice. Give all processes one spill.url, such as an S3 bucket, or send the turn "
+                "to the machine that began it"
+            )
+        )
+        return "another store keeps its turn"
+
+    async def _release_later(self) -> None:
+        """Until it succeeds, other deliveries wait for this process."""
+        for each in self._stragglers:
+            await wait_done(each)
+        self._is_over = True
+        for tries in count() if self._is_ours else range(_TRIES_IF_NEVER_OURS):
+            if not self._record.may_be_ours or await self._save():
+                return
+            await asyncio.sleep(min(2**tries, 30))
+
+    async def _save(self) -> bool:
+        """Commit the record, and say whether that worked. Calls that ask meanwhile share one."""
+        with self._lock:
+            saved = self._next_save = self._next_save or new_future()
+            if not self._is_saving:
+                start_thread(self._commit_while_asked)
+                self._is_saving = True
+        await wait_shielded(saved)
+        return saved.result()
+
+    def _commit_while_asked(self) -> None:
+        while True:
+            with self._lock:
+                saved, self._next_save = self._next_save, None
+                self._is_saving = saved is not None
+            if not saved:
+                return
+            try:
+                if self._record.may_be_ours or self.failure.done():
+                    self._record.commit(release=self._is_over)
+            except TurnError as error:
+                self._fail(error)
+                saved.set_result(False)
+            except Exception as error:
+                self._note(error)
+                saved.set_result(False)
+            else:
+                saved.set_result(True)
+
+    def _note(self, error: Exception) -> None:
+        if not self._store_has_failed:
+            self._store_has_failed = True
+            self._warn(f"The batch's resume record cannot be kept: {error}")
+
+    def _fail(self, error: ToolschedError) -> None:
+        with suppress(InvalidStateError):  # the first stands
+            self.failure.set_result(error)
