@@ -15,7 +15,7 @@ from toolsched.settings import load_settings
 
 
 @contextmanager
-def _fresh_home():
+def fresh_home():
     with tempfile.TemporaryDirectory() as folder:
         for name in [name for name in os.environ if name.startswith(("PREFECT_", "TOOLSCHED_"))]:
             del os.environ[name]
@@ -34,7 +34,7 @@ def _fresh_home():
 @contextmanager
 def fresh_server():
     """The process of toolsched's local server. Processes that are started meanwhile use it."""
-    with _fresh_home() as home:
+    with fresh_home() as home:
         try:
             server = control.ensure(load_settings())
             os.environ["PREFECT_API_URL"] = server.api_url
@@ -47,7 +47,7 @@ def fresh_server():
 @contextmanager
 def stock_server(*, on_postgres=False):
     """The same for `prefect server start`, on SQLite as it comes or on PostgreSQL."""
-    with _fresh_home(), prefect_on_postgres() if on_postgres else stock_prefect() as api_url:
+    with fresh_home(), prefect_on_postgres() if on_postgres else stock_prefect() as api_url:
         os.environ["PREFECT_API_URL"] = api_url
         flag = f"--port={httpx.URL(api_url).port}"
         yield next(each for each in psutil.Process().children() if flag in each.cmdline())

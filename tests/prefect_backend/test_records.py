@@ -81,6 +81,14 @@ async def test_after_an_outage_only_the_rest_is_sent(tmp_path, at):
     assert server.paths + later.paths == ["/flow_runs/", "/logs/", "/artifacts/", "/events"]
 
 
+async def test_events_that_a_server_took_just_before_it_stopped_are_sent_once_more():
+    server = Recording()
+    await server.delivery.send([turn("a")])
+    await server.delivery.send([server.delivery.unsure()])
+    assert server.sent[-1] == server.sent[-2] and server.paths[-1] == "/events"
+    assert not server.delivery.unsure()
+
+
 async def test_a_refused_record_is_kept_and_holds_up_no_other():
     server, parcels = Recording(), [turn("bad"), turn("good")]
     server.errors['"key": "bad"'] = ServerError("said 500")

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import httpx
@@ -32,10 +32,10 @@ def prefect_on_postgres():
 
 
 @contextmanager
-def stock_prefect(settings=(), ui=False):
-    """The address of the API of `prefect server start`."""
-    with tempfile.TemporaryDirectory() as home:
-        port = free_port()
+def stock_prefect(settings=(), ui=False, home=None, port=None):
+    """The address of the API of `prefect server start`. A `home` keeps its database."""
+    with nullcontext(home) if home else tempfile.TemporaryDirectory() as home:
+        port = port or free_port()
         api_url = f"http://127.0.0.1:{port}/api"
         env = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
         env |= dict(settings) | {

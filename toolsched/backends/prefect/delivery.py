@@ -32,6 +32,7 @@ Create = Callable[[Json, Priority], Awaitable[Json]]
 _MOST_ITEMS = 100  # in one request
 _MOST_BYTES = 4_000_000  # Prefect Cloud takes 5 MiB
 _LATE_SECONDS = 10
+_UNSURE_SECONDS, _MOST_UNSURE = 30, 10
 _MARK_EVERY = 1000
 _MOST_MARKS = events.QUEUE_LENGTH // _MARK_EVERY - 2
 _MARK_SECONDS = 60  # the task run of a flow run that was deleted never shows
@@ -51,6 +52,7 @@ class Delivery:
         self._create = create
         self._run_url = run_url
         self._made: LRUCache[str, Json] = LRUCache(1024)
+        self._recent: deque[tuple[float, list[Json]]] = deque(maxlen=_MOST_UNSURE)
         self._events_sent = 0
         self._marks: deque[str] = deque()  # task runs by which to tell the server's lag
 
@@ -73,6 +75,16 @@ class Delivery:
         for items in _in_bulk(_events(ready)):
             await self._keep_pace(items)
             await self._send_bulk("/events", items)
+            self._recent.append((time.monotonic(), [event for _, _, event in items]))
+
+    def unsure(self) -> Parcel:
+        """The events that a server which has just stopped may have taken, and not yet recorded.
+
+        To send one twice is harmless, as the server knows it by its id.
+        """
+        recent, since = list(self._recent), time.monotonic() - _UNSURE_SECONDS
+        self._recent.clear()
+        return Parcel(requests=[("POST", "/events", bulk) for at, bulk in recent if at > since])
 
     async def make_flow_run(self, parcel: Parcel, priority: Priority) -> None:
         """If the run has ended, its flow run is made with its last name and state."""

@@ -200,7 +200,8 @@ class Outbox:
             self._opening += 1
         making = self.make_flow_run(run)
         making.add_done_callback(self._has_opened)
-        await wait_done(making, _OPEN_SECONDS)
+        if not await wait_done(making, _OPEN_SECONDS):
+            self.failed(Unreachable(f"the server has not answered in {_OPEN_SECONDS} seconds"))
 
     def make_flow_run(self, run: RunRecords) -> Future[None]:
         """Make it now. The future is done when that has succeeded or failed."""
@@ -312,6 +313,8 @@ class Outbox:
                 await self._serve_open_runs()
         except ServerError as error:
             self.failed(error)
+            if unsure := self._delivery.unsure():
+                self._spool.add(unsure)
             return False
         return True
 

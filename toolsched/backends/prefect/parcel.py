@@ -25,7 +25,7 @@ class Parcel:
     lines: dict[str, Json] = field(default_factory=dict)
     events: dict[str, Json] = field(default_factory=dict)  # by task run
     artifacts: list[Json] = field(default_factory=list)
-    requests: list[tuple[str, str, Json]] = field(default_factory=list)
+    requests: list[tuple[str, str, Any]] = field(default_factory=list)
     refused_since: float | None = None
 
     def __len__(self) -> int:

@@ -18,7 +18,7 @@ from prefect.futures import PrefectFuture
 from prefect.states import Pending, Running
 from prefect.task_engine import AsyncTaskRunEngine
 from prefect.telemetry.run_telemetry import RunTelemetry
-from pydantic import PrivateAttr
+from pydantic import BaseModel, PrivateAttr
 
 from toolsched.backends.prefect.internals.events import Json, state_event
 
@@ -82,6 +82,7 @@ class _Engine(AsyncTaskRunEngine[..., Any]):
             log_prints=self.flow.log_prints,
             result_store=self.flow.result_store,
             persist_result=False,
+            start_time=datetime.now(UTC),
         )
         with context, ConcurrencyContext():
             yield
@@ -176,7 +177,7 @@ def waiting_event(
 
 def new_state(like: State[Any]) -> State[Any]:
     """A state of this moment. To copy one costs a fifth of making one."""
-    return like.model_copy(update={"id": uuid7(), "timestamp": datetime.now(UTC)})
+    return BaseModel.model_copy(like, update={"id": uuid7(), "timestamp": datetime.now(UTC)})
 
 
 def count_another_attempt() -> None:
