@@ -256,6 +256,33 @@ def test_a_run_that_is_left_open_at_exit_gives_back_its_slots_and_records(api, s
     assert len(api.task_runs(run_id, 2)) == 2
 
 
+@pytest.mark.parametrize(("start", "signal"), [("fork", "SIGTERM"), ("forkserver", "SIGINT")])
+def test_a_child_process_that_is_stopped_mid_write_gives_back_its_slot_and_records(
+    api, scope, tmp_path, start, signal
+):
+    script = f"""
+import multiprocessing, os, signal, threading
+from toolsched import Scheduler
+
+def write():
+    os.kill(os.getpid(), signal.{signal})
+    threading.Event().wait()
+
+def work():
+    Scheduler([write]).execute([{{"id": "w", "name": "write"}}])
+
+if __name__ == "__main__":
+    (child := multiprocessing.get_context("{start}").Process(target=work)).start()
+    child.join()
+    print(Scheduler([]).replay().id, end="")
+"""
+    env = {"PREFECT_API_URL": api.api_url, "TOOLSCHED_HOME": str(tmp_path)}
+    run_id = run_script(script, tmp_path, env)
+    assert api.held(scope) == (0, 0)
+    assert api.task_runs(run_id, 1)["write w"]["state_name"] == "Interrupted"
+    assert api.flow_run(run_id)["state_type"] == "CANCELLED"
+
+
 def test_every_package_that_the_source_imports_is_declared():
     def plain(name):
         return re.sub(r"[-_.]+", "-", re.match(r"[\w.-]+", name)[0]).lower()
