@@ -82,7 +82,6 @@ class _Engine(AsyncTaskRunEngine[..., Any]):
             log_prints=self.flow.log_prints,
             result_store=self.flow.result_store,
             persist_result=False,
-            start_time=datetime.now(UTC),
         )
         with context, ConcurrencyContext():
             yield

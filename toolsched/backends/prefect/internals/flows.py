@@ -1,7 +1,6 @@
 """Flow runs without Prefect's flow engine, and with it where a worker runs one of our flows."""
 
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 from uuid import UUID
@@ -72,7 +71,6 @@ def flow_context(
         task_runner=ThreadPoolTaskRunner().__enter__(),
         result_store=_unused_result_store(),
         persist_result=False,
-        start_time=datetime.now(UTC),
         owner=owner,
     )
 
