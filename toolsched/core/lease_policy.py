@@ -178,7 +178,8 @@ class LeasePolicy(Generic[T]):
                 f"the {self._obstacle.kind} limit counts active slots that no lease of toolsched "
                 "backs (`toolsched limits --free` takes them back)"
             )
-        is_full = self._queue and not self._next_is_writer and self._holdings.room
+        has_no_room = 0 < self._holdings.room <= self._busy[False]
+        is_full = self._queue and not self._next_is_writer and has_no_room
         return self._cause or (self._holdings.when_full() if is_full and not self._lacks else None)
 
     # What the process does for them.
