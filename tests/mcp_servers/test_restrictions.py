@@ -91,6 +91,7 @@ def test_the_rest_of_the_file_forbids_a_server(settings):
         {"permissions": {"allow": ["mcp__s"], "defaultMode": "plan"}, "sandbox": {"enabled": True}},
         {"files.exclude": {"s": True}, "chat.tools.terminal.denyList": {"s": True}},
         {"chat.mcp.access": "all", "tools": {"core": ["s"]}, "approval_policy": "never"},
+        {"toolUsage": {"Bash": 3}, "enableToolOutputTruncation": False},
     ],
     ids=str,
 )
@@ -128,6 +129,7 @@ def test_a_key_that_may_restrict_and_is_not_understood_leaves_its_server_out(ent
     "settings",
     [
         {"denyList": ["purge"]},
+        {"forbiddenToolPatterns": ["p*"]},
         {"readOnly": True},
         {"chat.mcp.access": "none"},
         {"admin": {"mcp": {"enabled": False}}},

@@ -18,7 +18,7 @@ from toolsched.mcp.overrides import ServerOverride
 from toolsched.mcp.remote import HttpClientTransport, SseClientTransport
 from toolsched.mcp.session import McpSession, is_unreachable
 from toolsched.mcp.stdio import StdioClientTransport
-from toolsched.mcp.transport import ClientTransport, Delivery, current_delivery
+from toolsched.mcp.transport import ClientTransport, HttpCall, current_http_call
 from toolsched.threads import never_finalize
 from toolsched.tools.progress import reporter
 
@@ -143,7 +143,7 @@ class Connection:
         is_idle = not read_only and session.transport.may_be_forgotten(_FASTEST_RESTART)
         if is_idle and await session.refuses(_ping) and await self._replace_if_forgotten(session):
             raise SessionNotFoundError(types.INVALID_REQUEST, "it refuses every request")
-        current_delivery.set(delivery := Delivery())
+        current_http_call.set(http_call := HttpCall())
         try:
             return await send(session.client.result())
         except SessionNotFoundError:
@@ -153,7 +153,7 @@ class Connection:
             is_forgotten = await self._replace_if_forgotten(session)
             if is_forgotten and read_only and not isinstance(error, ConnectionClosedError):
                 raise SessionNotFoundError(types.INVALID_REQUEST, str(error)) from None
-            raise self._failure(session, delivery, error, read_only) from None
+            raise self._failure(session, http_call, error, read_only) from None
 
     async def _replace_if_forgotten(self, session: McpSession) -> bool:
         """Servers say in many ways that they have forgotten a session, so their words are not read.
@@ -170,23 +170,23 @@ class Connection:
         return True
 
     def _failure(
-        self, session: McpSession, delivery: Delivery, error: Exception, read_only: bool
+        self, session: McpSession, http_call: HttpCall, error: Exception, read_only: bool
     ) -> ToolError:
         def fault(what: str) -> str:
-            return self._fault(session, what, error, delivery.status)
+            return self._fault(session, what, error, http_call.status)
 
         is_broken = isinstance(error, ConnectionClosedError)
         if is_broken and not session.transport.outlives_a_broken_response:
             session.transport.is_over.set()
         if isinstance(error.__cause__, OAuthError):  # it was refused unread, or never sent
             return ToolError(fault("did not get the call"))
-        if is_unreachable(error) and not delivery.is_sent:
+        if is_unreachable(error) and not http_call.is_sent:
             return ToolError(fault("cannot be reached"))
-        if not (is_broken or (delivery.is_lost and not read_only)):
+        if not (is_broken or (http_call.is_lost and not read_only)):
             return ToolError(fault("failed the call"))
         lost = ToolInterrupted(fault("went away mid-call" if is_broken else "gave no answer"))
-        if not (read_only or delivery.request_id is None):
-            lost.ongoing = self._outlast(session.wait_out_lost, delivery.request_id, self._overtime)
+        if not (read_only or http_call.request_id is None):
+            lost.ongoing = self._outlast(session.wait_out_lost, http_call.request_id, self._overtime)
         return lost
 
     def _outlast(

@@ -21,7 +21,7 @@ from mcp.shared.message import SessionMessage
 
 from toolsched.mcp.config import ServerConfig
 from toolsched.mcp.oauth import advice, auth_for
-from toolsched.mcp.transport import ClientTransport, Streams, current_delivery
+from toolsched.mcp.transport import ClientTransport, Streams, current_http_call
 from toolsched.values.masking import masked
 
 _SHORTEST_SECRET = 8  # characters; a shorter value would mask plain words
@@ -68,19 +68,19 @@ class _RemoteTransport(ClientTransport):
         request.extensions["toolsched.message"] = message
         if message.get("method") == "initialize":  # a modern server's proxy may route by it
             request.headers.setdefault("Mcp-Method", "initialize")
-        if message.get("method") == "tools/call" and (delivery := current_delivery.get(None)):
-            delivery.request_id = message["id"]
-            request.extensions["toolsched.delivery"] = delivery
+        if message.get("method") == "tools/call" and (http_call := current_http_call.get(None)):
+            http_call.request_id = message["id"]
+            request.extensions["toolsched.http_call"] = http_call
 
     async def _see(self, response: httpx2.Response) -> None:
         message = response.request.extensions["toolsched.message"]
         if not {"id", "method"} <= message.keys():
             return
         status = _status(response)
-        if delivery := response.request.extensions.get("toolsched.delivery"):
-            delivery.is_sent = not response.is_client_error
-            delivery.is_lost = await self._is_lost(response)
-            delivery.status = status if response.is_error or delivery.is_lost else ""
+        if http_call := response.request.extensions.get("toolsched.http_call"):
+            http_call.is_sent = not response.is_client_error
+            http_call.is_lost = await self._is_lost(response)
+            http_call.status = status if response.is_error or http_call.is_lost else ""
         else:
             self.refusal = status if response.is_error else ""
         await self._handle(response, message)

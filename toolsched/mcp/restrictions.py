@@ -10,11 +10,13 @@ from typing import Any
 from toolsched.core.errors import ConfigError
 from toolsched.mcp.entry import SECTIONS, ServerConfig, is_entry
 from toolsched.mcp.rules import (
+    ALLOW,
     DENIES_TOOLS,
     DENY,
     FORBIDS,
     PERMITS,
     Rule,
+    has_word,
     may_restrict,
     names,
     plain,
@@ -35,6 +37,7 @@ _HARMLESS = re.compile(
 # An editor's file has many keys that restrict other things. One made only of these words
 # names nothing else.
 _ABOUT_ALL_SERVERS = re.compile(f"({FORBIDS}|{PERMITS}|admin|chat|mcp|servers?|list|config)+")
+_RESTRICTS = f"{FORBIDS}|{ALLOW}"
 
 
 @dataclass
@@ -170,9 +173,11 @@ def _zed_switches(agent: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
 
 def _may_concern(server: str, key: str, value: Any) -> bool:
     """Whether a setting that restricts something may mean this server, or all of them."""
-    text = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
-    if _ABOUT_ALL_SERVERS.fullmatch(words(key)):
+    # A dotted key, such as `chat.tools.terminal.denyList`, is about one part of an editor.
+    lists_tools = has_word(key, "tools?") and isinstance(value, list | Mapping) and "." not in key
+    if _ABOUT_ALL_SERVERS.fullmatch(words(key)) or (lists_tools and has_word(key, _RESTRICTS)):
         return True
+    text = json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
     name = f"({re.escape(server)}|{re.escape(plain(server))})"
     pattern = f'"{name}"' if "mcp" in words(key) else f"mcp[_:]+{name}(?![a-z0-9])"
     return bool(re.search(pattern, text, re.IGNORECASE))

@@ -22,7 +22,6 @@ FORBIDS = (
     "approvals?|confirm(ation)?|ask|sandbox(ed)?|safe|roots"
 )
 PERMITS = f"{ALLOW}|permitted|permissions?|access|acl|writ(e|es|able)|tool(set)?s?"
-_FORBIDDING, _PERMITTING = re.compile(FORBIDS), re.compile(PERMITS)
 _ABOUT_SOMETHING_ELSE = re.compile(
     "^(always|auto)(allow|approve)|timeout|prefix|token|tls|ssl|cert"
 )
@@ -43,6 +42,12 @@ class Rule(NamedTuple):
 def words(key: Any) -> str:
     """`disabledTools`, `disabled_tools` and `disabled-tools` are one key."""
     return re.sub(r"[^a-z0-9]", "", str(key).lower())
+
+
+def has_word(key: str, pattern: str) -> bool:
+    """Whether a whole word of the key, in camel case or snake case, matches."""
+    parts = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", key)
+    return any(re.fullmatch(pattern, part.lower()) for part in parts)
 
 
 def names(key: str, value: Any) -> list[str]:
@@ -78,10 +83,9 @@ def may_restrict(key: str, value: Any) -> bool:
     """Whether a key that is not understood, or one within it, could forbid anything."""
     if value is None or _ABOUT_SOMETHING_ELSE.search(words(key)):
         return False
-    parts = [part.lower() for part in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", key)]
-    if any(map(_FORBIDDING.fullmatch, parts)):
+    if has_word(key, FORBIDS):
         return bool(value)
-    if any(map(_PERMITTING.fullmatch, parts)):
+    if has_word(key, PERMITS):
         return value not in (True, "*", "all", ["*"], {})
     members = value.items() if isinstance(value, Mapping) else ()
     return any(may_restrict(str(k), v) for k, v in members)

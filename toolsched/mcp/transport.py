@@ -19,7 +19,7 @@ Streams = tuple[Any, Any]
 
 
 @dataclass
-class Delivery:
+class HttpCall:
     """What a transport over HTTP saw of one call."""
 
     request_id: types.RequestId | None = None
@@ -28,7 +28,7 @@ class Delivery:
     is_lost: bool = False  # no answer will come, yet the server may be at work on it
 
 
-current_delivery: ContextVar[Delivery] = ContextVar("delivery")
+current_http_call: ContextVar[HttpCall] = ContextVar("http_call")
 """The SDK sends each request in the context of its caller."""
 
 
