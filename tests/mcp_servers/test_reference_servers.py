@@ -48,8 +48,10 @@ def test_only_the_readers_of_git_overlap(repository):
 
 def test_every_provider_is_offered_every_tool_with_nothing_lost(repository, everything):
     servers = {"git": git(repository), "fs": from_npm("filesystem", repository)}
+    # Ollama's schemas differ on purpose: they repeat in words what its SDK would drop.
+    providers = [each for each in PROVIDERS if each != "ollama"]
     with Scheduler([], mcp=servers) as others:
-        for scheduler, provider in itertools.product([everything, others], PROVIDERS):
+        for scheduler, provider in itertools.product([everything, others], providers):
             offered = offered_schemas(scheduler, provider).values()
             for schema, tool in zip(offered, scheduler.tools, strict=True):
                 own = {key: value for key, value in tool.parameters.items() if key != "$schema"}

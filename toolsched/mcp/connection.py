@@ -186,7 +186,9 @@ class Connection:
             return ToolError(fault("failed the call"))
         lost = ToolInterrupted(fault("went away mid-call" if is_broken else "gave no answer"))
         if not (read_only or http_call.request_id is None):
-            lost.ongoing = self._outlast(session.wait_out_lost, http_call.request_id, self._overtime)
+            lost.ongoing = self._outlast(
+                session.wait_out_lost, http_call.request_id, self._overtime
+            )
         return lost
 
     def _outlast(
