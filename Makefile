@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/node_modules/.bin:$(CURDIR)/.tools/seaweedfs/bin:$(PATH)
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint versions lowest newest bench soak
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,11 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+versions: lowest newest
+
+lowest newest: .venv/installed
+	bash .ci/versions $@
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,20 +1,45 @@
-"""The ways in that the README gives: the demo, a wheel, and a git URL."""
+"""The ways in that the README gives: the demo, a wheel and a git URL, beside other packages."""
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests.support.mcp_servers import unruly
 from tests.support.programs import ROOT, require
+
+UV = [sys.executable, "-m", "uv"]
 
 
 def run(*command, **options):
     done = subprocess.run(command, capture_output=True, encoding="utf-8", **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def resolved(*requirements):
+    """The versions that a fresh install would take."""
+    command = ["pip", "compile", "-", "--python", sys.executable, "--no-header", "--no-annotate"]
+    return set(run(*UV, *command, input="\n".join(map(str, requirements))).split())
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    """The URLs of this checkout as a wheel and as a git repository."""
+    copy = tmp_path_factory.mktemp("copy")
+    shutil.copytree(ROOT / "toolsched", copy / "toolsched")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+    git = [require("git", "git"), "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for step in (["init"], ["add", "."], ["commit", "--message", "Test"]):
+        run(*git, *step, cwd=copy)
+    run(*UV, "build", "--wheel", "--python", sys.executable, "--no-build-isolation", cwd=copy)
+    (wheel,) = copy.glob("dist/*.whl")
+    return {"wheel": wheel.as_uri(), "git": f"git+{copy.as_uri()}"}
 
 
 def test_the_demo_links_a_run_with_its_calls_and_a_spill(api):
@@ -25,28 +50,46 @@ def test_the_demo_links_a_run_with_its_calls_and_a_spill(api):
     assert {each["task_run_id"] for each in api.artifacts(run_id)} == {spilled, None}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_a_batch(source, tmp_path):
-    copy, site = tmp_path / "copy", tmp_path / "site"
-    shutil.copytree(ROOT / "toolsched", copy / "toolsched")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(ROOT / name, copy)
-    uv, here = [sys.executable, "-m", "uv"], ["--offline", "--no-build-isolation", "--no-cache"]
-    if source == "wheel":
-        run(*uv, "build", "--wheel", "--python", sys.executable, *here, cwd=copy)
-        (package,) = copy.glob("dist/*.whl")
-    else:
-        git = [require("git", "git"), "-c", "user.name=test", "-c", "user.email=test@localhost"]
-        for step in (["init"], ["add", "."], ["commit", "--message", "Test"]):
-            run(*git, *step, cwd=copy)
-        package = f"git+{copy.as_uri()}"
-    # The dependencies are this environment's, which saves minutes.
-    into = ["--python", sys.executable, "--target", site, "--no-deps"]
-    run(*uv, "pip", "install", *into, *here, package)
+@pytest.mark.parametrize(
+    "other", ["boto3", "crewai", "openai-agents", "langchain", "llama-index-core"]
+)
+def test_it_moves_nothing_that_prefect_would_not(packages, other):
+    assert resolved("prefect<3.10", other) - resolved(packages["wheel"], other) == set()
 
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_bare_and_with_all_extras(packages, source, inprocess, tmp_path):
+    venv = tmp_path / "venv"
     (tmp_path / "mine.py").write_text("import toolsched\ndef where(): return toolsched.__file__")
+    (tmp_path / "servers.json").write_text(json.dumps({"mcpServers": {"s": unruly()}}))
     (tmp_path / "batch.json").write_text('[{"id": "a", "name": "where"}]')
-    command = [site / "bin" / "toolsched", "run", "batch.json", "--tools", "mine.py", "--json"]
-    (result,) = json.loads(run(*command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}))
-    assert result["value"] == str(site / "toolsched" / "__init__.py")
-    assert (site / "toolsched" / "py.typed").exists()
+    batch = ["run", "batch.json", "--tools", "mine.py", "--json"]
+
+    def install(requirement):
+        run(*UV, "pip", "install", "--python", venv, f"{requirement} @ {packages[source]}")
+
+    def toolsched(*arguments, **variables):
+        command, env = [venv / "bin" / "toolsched", *arguments], os.environ | variables
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    def advised(*arguments, **variables):
+        """The packages that a command says to install."""
+        done = toolsched(*arguments, **variables, COLUMNS="500")
+        assert done.returncode == 2, done.stderr
+        return " ".join(shlex.split(done.stderr.partition("pip install")[2]))
+
+    run(*UV, "venv", "--python", sys.executable, venv)
+    install("toolsched")
+    (result,) = json.loads(toolsched(*batch).stdout)
+    assert result["value"].startswith(str(venv))
+    assert list(venv.glob("lib/*/site-packages/toolsched/py.typed"))
+    assert "pydantic-monty" in advised(*batch, "--code-mode")
+
+    install("toolsched[all]")
+    program = {"code": "[await where(), await s__count()]"}
+    (tmp_path / "batch.json").write_text(
+        json.dumps([{"id": "a", "name": "run_code", "arguments": program}])
+    )
+    (again,) = json.loads(toolsched(*batch, "--code-mode", "--mcp", "servers.json").stdout)
+    assert again["value"] == [result["value"], "1"]
+    run(venv / "bin" / "python", "-c", "import s3fs")

@@ -18,7 +18,7 @@ def connect(url: str, policy: SpillPolicy) -> tuple[Any, str]:
         "signature_version": "s3v4",
         "connect_timeout": policy.timeout,
         "read_timeout": policy.timeout,
-        "retries": {"max_attempts": 1},  # botocore's own would spend seconds on a closed port
+        "retries": {"max_attempts": 1},  # see `_pause_before_retry`
         "max_pool_connections": 256,  # a request that queues behind uploads would seem unanswered
     }
     options = {"use_listings_cache": False, **policy.storage_options}
@@ -33,6 +33,9 @@ def connect(url: str, policy: SpillPolicy) -> tuple[Any, str]:
 
 
 def _pause_before_retry(response: Any, attempts: int, **_: Any) -> float | None:
+    """Retry only a server's errors. Each of botocore's modes also retries a closed port and a
+    timeout, as s3fs does too, so a write that was given up would be sent for minutes more.
+    """
     is_passing = response and response[0].status_code in _PASSING
     return 0.1 * 2.0**attempts if is_passing and attempts < _ATTEMPTS else None
 

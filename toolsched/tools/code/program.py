@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from toolsched.core.calls import Media, Result
 from toolsched.core.errors import ToolError
+from toolsched.extras import require_extra
 from toolsched.tools.code.sandbox import claim_sandbox
 from toolsched.tools.code.source import SourceSecrets
 from toolsched.tools.code.stubs import LEGAL_NAME, PRELOADED, parameter_order, stub
@@ -93,6 +94,7 @@ class Program(Tool[..., Any]):
     """
 
     def __init__(self, tools: list[AnyTool], limits: CodeLimits) -> None:
+        require_extra("code", "code mode")
         self._limits = limits
         self._tools = aliases({tool.name: tool for tool in tools}, LEGAL_NAME, r"[^A-Za-z0-9_]")
         stubs = "\n\n".join(stub(name, tool) for name, tool in self._tools.items())
