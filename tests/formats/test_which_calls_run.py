@@ -556,13 +556,12 @@ def test_a_call_knows_whether_the_providers_code_has_made_it():
             assert whole(calls).requests[0].is_for_code == (caller != "direct")
 
 
-def test_the_members_of_a_toolset_are_a_sequence_and_none_starts_early():
+def test_the_members_of_a_toolset_are_a_sequence():
     calls = ("a", "look", CACHE), ("b", "look", LOGS), ("c", "computer", {}), ("d", "look", {})
     opening, a, b, *rest = ANTHROPIC.events(*calls)
     b[0]["content_block"]["toolset_name"] = "computer"
     reading = streamed([event for stage in (opening, a, b, *rest) for event in stage])
     assert [each.sequence for each in reading.requests] == [None, "computer", "computer", None]
-    assert [each.call.id for each in reading.early] == ["a"]
 
 
 def test_a_legacy_function_call_is_handed_back():

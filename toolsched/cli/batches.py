@@ -127,7 +127,7 @@ def run(
     if json:
         emit_json([result.model_dump(mode="json") for result in results])
     elif answer and reply:
-        emit_json(answer.messages)
+        emit_json(answer.model_dump(mode="json", include={"messages"})["messages"])
     else:
         _print_results(results)
     if answer:

@@ -1,6 +1,7 @@
 """What goes into a batch and what comes out of it."""
 
 import json
+from base64 import b64encode
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
@@ -153,6 +154,11 @@ class Reply(BaseModel):
     fault: str | None = None
     unanswered: list[Any] = Field(default_factory=list)
     pending: list[Approval] = Field(default_factory=list)
+
+    @field_serializer("messages", when_used="json")
+    def _with_base64(self, messages: list[dict[str, Any]]) -> Any:
+        """Bedrock's images are bytes. Its API takes standard base64, which pydantic's is not."""
+        return json.loads(json.dumps(messages, default=lambda data: b64encode(data).decode()))
 
 
 @dataclass(frozen=True, slots=True)

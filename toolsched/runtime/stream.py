@@ -34,7 +34,6 @@ class MessageStream:
         self._format: Format = formats.by_name("openai-chat")  # until an event tells
         self._reader: StreamReader | None = None
         self._early = Requests(toolbox)
-        self._is_held = False
         self._why = f"it held no event from {formats.PROVIDERS}"
         self._cause: Exception | None = None
 
@@ -91,9 +90,7 @@ class MessageStream:
             return []
         early, known = self._early, len(self._early.distinct)
         for draft in filter(self._reader.transcript.is_ours, self._reader.feed(event)):
-            self._is_held |= draft.sequence is not None  # only the whole message links a sequence
-            if not self._is_held:
-                early.place(draft, early.of(draft))
+            early.place(draft, early.of(draft))
         return early.distinct[known:MAX_CALLS]
 
 
