@@ -107,6 +107,14 @@ async def test_the_providers_code_gets_a_whole_result_and_the_model_a_preview(re
         assert len(for_model) <= 50_000 and isinstance(imageless, str)
 
 
+async def test_the_log_keeps_only_a_preview_of_what_the_providers_code_gets(home):
+    message = Anthropic("").response(("a", "rows", {}))
+    message["content"][0]["caller"] = {"type": "code_execution_20260120", "tool_id": "s"}
+    async with Scheduler([rows], scope=None).open() as run:
+        [result] = (await run.respond(message)).results
+    assert (home / "runs" / f"{run.id}.jsonl").stat().st_size < 60_000 < len(result.output)
+
+
 async def test_a_bedrock_reply_with_an_image_has_a_json_form(run):
     reply = await run.respond(Bedrock("").response(("a", "picture", {})))
     [message] = json.loads(reply.model_dump_json())["messages"]
