@@ -20,7 +20,15 @@ from toolsched.runlog.labels import RunLabels
 from toolsched.runtime.config import ENDED, Config, Default, Options
 from toolsched.runtime.stream import Events
 from toolsched.runtime.work import Calls, Work
-from toolsched.threads import ShieldedTask, block_on, call_soon, on_sigterm, run_shielded
+from toolsched.threads import (
+    ShieldedTask,
+    block_on,
+    call_soon,
+    on_sigterm,
+    run_shielded,
+    shielded,
+    start_thread,
+)
 from toolsched.tools.caller import current_caller
 
 if TYPE_CHECKING:
@@ -46,6 +54,7 @@ class Run:
         self._context = context
         self._labels = labels
         self._inherited: Recorder | None = None
+        self._wants_url = True
         self._opened: OpenRun | None = None
         self._opener: int | None = None  # the id of its process
         self._is_closed = False
@@ -54,12 +63,12 @@ class Run:
 
     @property
     def id(self) -> str:
-        """Names the run's log and spills. It is, or starts with, the id of any flow run."""
+        """Names the run's log and spills. It is its flow run's id, if that existed first."""
         return self._open_run.recorder.run_id
 
     @property
     def url(self) -> str | None:
-        """The flow run's page in the Prefect UI. In process there is none."""
+        """The flow run's page in the Prefect UI, once it exists. In process there is none."""
         return self._open_run.recorder.url
 
     async def execute(
@@ -192,7 +201,7 @@ class Run:
     async def _begin(self, backend: "Backend") -> None:
         from toolsched.runtime.open_run import OpenRun
 
-        recorder = await backend.record(self._labels, self._inherited)
+        recorder = await backend.record(self._labels, self._inherited, wants_url=self._wants_url)
         self._opened, self._opener = (
             OpenRun(self._config, self._scope, backend, recorder, self._labels),
             os.getpid(),
@@ -227,10 +236,21 @@ async def open_run_of(run: Run) -> AsyncIterator["OpenRun"]:
     if not run._is_inherited:
         yield run._open_run
         return
+    from toolsched import backends
+
     own = Run(run._config, run._scope, run._context, run._labels, run._names_scope)
     own._inherited = run._open_run.recorder
-    async with own:
-        yield own._open_run
+    try:
+        async with own:
+            yield own._open_run
+    finally:
+        await shielded(start_thread(backends.wait_for_records))
+
+
+def unattended(run: Run) -> Run:
+    """For a run that no caller gets to see, and that so need not wait for its flow run."""
+    run._wants_url = False
+    return run
 
 
 async def perform(run: Run, work: Work, options: Options) -> tuple[list[Result], bool]:

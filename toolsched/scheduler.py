@@ -20,9 +20,17 @@ from toolsched.core.plan import Plan, make_plan
 from toolsched.formats.offer import offer as definitions_of
 from toolsched.mcp.config import McpSource, read_config
 from toolsched.mcp.entry import ServerConfig
-from toolsched.run import Run, checked, current_run, follows_references, perform, read_message
+from toolsched.run import (
+    Run,
+    checked,
+    current_run,
+    follows_references,
+    perform,
+    read_message,
+    unattended,
+)
 from toolsched.runlog.labels import RunLabels, name_for
-from toolsched.runlog.replay import LoggedRun, find_run
+from toolsched.runlog.replay import LoggedRun
 from toolsched.runlog.shapers import Shaper
 from toolsched.runtime.config import (
     BeforeCall,
@@ -37,7 +45,7 @@ from toolsched.runtime.work import Calls, Work
 from toolsched.spill.policy import SpillPolicy, check_cap
 from toolsched.spill.reader import read_spill_tool
 from toolsched.spill.store import Store
-from toolsched.threads import block_on, stop_idle_threads
+from toolsched.threads import block_on, shielded, start_thread, stop_idle_threads
 from toolsched.tools.caller import current_caller
 from toolsched.tools.code.program import CodeLimits, Program
 from toolsched.tools.loading import load_tools
@@ -207,7 +215,7 @@ class Scheduler:
 
         Raises:
             PlanError: The graph is bad, or `batch_id` was used for other calls.
-            ServerError: There is no Prefect server to run on.
+            ServerError: No Prefect server is configured or can be started, or it will not do.
         """
         results = self.aexecute(
             calls, context=context, cancel=cancel, batch_id=batch_id, scope=scope
@@ -327,19 +335,42 @@ class Scheduler:
         return self._approvals().answer(id, answer, _only(scope))
 
     def replay(self, run_id: str | None = None) -> LoggedRun:
-        """A run from its log, by the start of its id or the log's path; by default, the latest."""
-        return find_run(run_id, self._config.settings.home, self._config.settings.spill)
+        """A run from its log; by default, the latest.
+
+        Args:
+            run_id: The start of its id or of its flow run's, or its log's path.
+        """
+        from toolsched import backends
+
+        return backends.find_log(self._config.settings, run_id)
 
     def close(self) -> None:
-        """Stop the MCP servers, and the background threads that no other scheduler is using."""
+        """Stop the MCP servers, wait a bounded time for the records, and end idle threads."""
+        from toolsched import backends
+
         self._resources.close()
+        backends.wait_for_records()
         stop_idle_threads()
 
     def __enter__(self) -> Self:
-        return self
+        """Import Prefect and connect to its server, so that the first turn does not have to."""
+        return block_on(self.__aenter__())
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        from toolsched import backends
+
+        try:
+            await backends.prepare(self._config.settings)
+        except BaseException:
+            self._resources.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await shielded(start_thread(self.close))
 
     def _approvals(self) -> Approvals:
         from toolsched import backends
@@ -353,14 +384,14 @@ class Scheduler:
             return await perform(run, work, options)
         tools = (self._config.toolbox.traits(each.call, each.tool).tool for each in work.requests)
         name = name_for(tool.name if tool else None for tool in tools)
-        async with self.open(scope=options.scope, name=name) as run:
+        async with unattended(self.open(scope=options.scope, name=name)) as run:
             return await perform(run, work, options)
 
 
 def run_of(scheduler: Scheduler) -> AbstractAsyncContextManager[Run]:
     """The run that is open in this context, or else a new one."""
     run = current_run(scheduler._config)
-    return nullcontext(run) if run else scheduler.open()
+    return nullcontext(run) if run else unattended(scheduler.open())
 
 
 def set_tools(scheduler: Scheduler, tools: list[AnyTool], missing: Mapping[str, str]) -> None:

@@ -61,6 +61,23 @@ assert "prefect" not in sys.modules
     run_script(PRELUDE + script, tmp_path)
 
 
+def test_entering_the_scheduler_pays_for_the_imports_and_requests_of_a_first_turn(api, tmp_path):
+    script = """
+async def main():
+    async with Scheduler([write], leases=False) as scheduler:
+        from toolsched.backends.prefect.channel import Channel
+
+        before, sent, send = set(sys.modules), [], Channel._send
+        Channel._send = lambda self, *request: sent.append(request[1]) or send(self, *request)
+        await scheduler.aexecute(batch[:1], batch_id=str(os.getpid()))
+    print(*(name for name in sys.modules.keys() - before if "prefect" in name), end="")
+    assert not {"/health", "/admin/version", "/flows/"} & set(sent), sent
+
+asyncio.run(main())
+"""
+    assert run_script(PRELUDE + script, tmp_path) == ""
+
+
 def test_no_thread_is_left_after_close(backend, tmp_path):
     script = """
 for _ in range(2):

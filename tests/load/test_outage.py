@@ -12,7 +12,7 @@ from tests.support.deployments import set_state
 from tests.support.release import run_script
 from tests.support.waiting import eventually
 from toolsched import Scheduler, tool
-from toolsched.backends.prefect import delivery
+from toolsched.backends.prefect import delivery, outbox
 
 
 @tool(read_only=True)
@@ -54,10 +54,32 @@ def test_turns_go_on_while_the_server_is_away_and_are_recorded_with_their_times(
         assert flow_run["state"]["message"].startswith("2 calls: 2 ok. Began at 20")
         began, ended = (datetime.fromisoformat(shown[key]) for key in ("start_time", "end_time"))
         assert logged.started <= began <= logged.calls[1].started <= ended <= logged.ended
-        linked = scheduler.replay(logged.id)
+        linked = scheduler.replay(flow_run["id"][:13])
         assert (logged.flow_run_id, linked.flow_run_id) == (None, flow_run["id"])
         assert linked.url.endswith(flow_run["id"]) and linked.calls == logged.calls
     assert (len(api.logs(logged.id)), len(api.artifacts(logged.id))) == (2, 1)
+
+
+def test_a_batch_waits_for_no_record_and_its_flow_run_is_made_once(api, wire, monkeypatch):
+    monkeypatch.setattr(outbox, "_SHORT_SECONDS", PATIENCE)
+    has_returned = threading.Event()
+    with Scheduler([read, write], leases=False) as scheduler:
+        wire.paths.clear()
+        wire.meddle = lambda path, forward: has_returned.wait(PATIENCE) and forward()
+        assert values(scheduler.execute(calls("read", "write"))) == ["read", "written"]
+        assert scheduler.replay().flow_run_id is None
+        has_returned.set()
+    sent = {path.removeprefix("/api") for path in wire.paths}
+    assert sent == {"/flow_runs/", "/logs/", "/artifacts/", "/events"}
+
+
+def test_a_turn_with_a_batch_id_goes_on_too_and_is_listed_later(api, wire, scope):
+    with Scheduler([write], leases=False) as scheduler, away(wire):
+        assert values(scheduler.execute(calls("write"), batch_id=scope)) == ["written"]
+        wire.paths.clear()
+        assert values(scheduler.execute(calls("write"), batch_id=f"{scope}-2")) == ["written"]
+        assert not wire.count("/input")
+    eventually(lambda: wire.count("/input") >= 2)
 
 
 def test_an_open_run_gets_its_flow_run_once_the_server_is_back(api, wire):

@@ -10,6 +10,7 @@ from uuid import uuid4
 
 import pytest
 import yaml
+from prefect import tags
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from tests.support import waiting
@@ -146,6 +147,19 @@ async def test_deleting_a_run_cancels_it(api):
         with pytest.raises(RunCancelled, match="1 interrupted"):
             await asyncio.wait_for(results, PATIENCE)
     assert editor.began.empty()
+
+
+async def test_a_batch_that_lasts_gets_a_flow_run_that_can_be_cancelled(api, scope):
+    editor = Editor()
+    with tags(scope):
+        results = asyncio.create_task(Scheduler([editor.edit]).aexecute(edits("a", "a")))
+    await editor.began.get()
+    tagged = {"flow_runs": {"tags": {"all_": [scope]}}}
+    (run,) = await eventually(lambda: api.ask("POST", "/flow_runs/filter", tagged))
+    set_state(api, run["id"], "CANCELLING")
+    with pytest.raises(RunCancelled, match=run["id"]):
+        await asyncio.wait_for(results, PATIENCE)
+    assert api.flow_run(run["id"])["state_type"] == "CANCELLED"
 
 
 async def test_a_paused_run_gives_up_its_place_in_the_scope_until_it_is_resumed(api, scope):

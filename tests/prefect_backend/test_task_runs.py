@@ -126,17 +126,33 @@ def test_inside_a_flow_the_tasks_join_its_run(api):
     assert api.flow_run(flow_run_id)["state_name"] == "Completed"
 
 
-def test_a_tool_may_use_prefect_itself(api):
+def test_a_tool_may_use_prefect_itself_though_its_batch_began_without_a_flow_run(api):
     @task
     def double(n):
         return 2 * n
 
+    @flow
+    def inner():
+        return runtime.flow_run.parent_flow_run_id
+
     def work():
         get_run_logger().info("working")
-        return runtime.task_run.name, double(1), double.submit(2).result()
+        seen = runtime.task_run.name, double(1), double.submit(2).result()
+        return seen, runtime.flow_run.id, inner()
 
-    scheduler = Scheduler([work])
-    with scheduler.open() as run:
-        assert values(scheduler.execute(calls("work"))) == [("work 0", 2, 4)]
-    assert len(api.task_runs(run.id, 3)) == 3
-    eventually(lambda: "working" in [line["message"] for line in api.logs(run.id)])
+    ((seen, flow_run_id, parent),) = values(Scheduler([work]).execute(calls("work")))
+    assert (seen, parent) == (("work 0", 2, 4), flow_run_id)
+    assert len(api.task_runs(flow_run_id, 4)) == 4
+    eventually(lambda: "working" in [line["message"] for line in api.logs(flow_run_id)])
+
+
+def test_a_batch_inside_a_tool_joins_a_flow_run_that_does_not_exist_yet(api):
+    async def outer():
+        async with Scheduler([read]).open() as run:
+            await run.execute(calls("read"))
+        return run.id
+
+    (run_id,) = values(Scheduler([outer]).execute(calls("outer")))
+    runs = api.task_runs(run_id, 2)
+    assert runs["read 0"]["task_inputs"]["__parents__"][0]["id"] == runs["outer 0"]["id"]
+    assert api.flow_run(run_id)["state_type"] == "COMPLETED"

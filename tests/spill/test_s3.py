@@ -1,11 +1,14 @@
 """Spills in S3, against moto and against SeaweedFS, which checks credentials and signatures."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import httpx
 import pytest
+from prefect.settings import PREFECT_API_URL, temporary_settings
 from starlette.testclient import TestClient
 
 from tests.support.batches import calls
@@ -84,6 +87,19 @@ def test_a_large_result_goes_up_once_and_a_page_of_it_costs_about_a_page(s3):
     assert result.spill.size == 21_000_000 < before["up"] < 21_100_000
     assert page.value["text"].startswith(LINE * 3000)
     assert 49_000 < fetched < 55_000
+
+
+def test_another_machine_finds_a_stored_log_by_a_flow_run_that_was_made_later(
+    moto, api, tmp_path, monkeypatch
+):
+    policy = policy_for(moto.fresh())
+    scheduler = Scheduler([os.getpid], spill=policy)
+    scheduler.execute([{"id": "a", "name": "getpid"}])
+    (stored,) = Store(policy).names("runs")
+    flow_run_id = api.flow_run(run_id := Path(stored).stem)["id"]
+    monkeypatch.setenv("TOOLSCHED_HOME", str(tmp_path))
+    with temporary_settings({PREFECT_API_URL: api.api_url}):
+        assert Scheduler([], spill=policy).replay(flow_run_id).id == run_id != flow_run_id
 
 
 def test_another_machine_replays_the_run_from_the_store(s3, tmp_path):

@@ -2,19 +2,20 @@
 
 import importlib
 import logging
-import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
+from uuid import UUID
 
 from toolsched.backends.inprocess import InProcess
 from toolsched.core.errors import ServerError
+from toolsched.runlog.replay import LoggedRun, find_run
 from toolsched.runtime.protocols import Backend
 from toolsched.spill.store import Store
 from toolsched.threads import block_on, single_flight, wait_done
 from toolsched.turns.approvals import Approvals
 
 if TYPE_CHECKING:
-    from toolsched.backends.prefect.server import Server
+    from toolsched.backends.prefect.recorder import OnPrefect
     from toolsched.settings import Settings
 
 _PREFECT = "toolsched.backends.prefect.recorder"
@@ -25,32 +26,45 @@ async def connect(settings: "Settings") -> Backend:
     """Make the back end ready. That may take long, and leaves nothing behind if it is cancelled."""
     if settings.backend == "inprocess":
         return InProcess()
-    server = await _find_server(settings)
-    from toolsched.backends.prefect.recorder import OnPrefect
-
-    return OnPrefect(server, settings)
+    return await _on_prefect(settings)
 
 
 async def prepare(settings: "Settings") -> None:
-    """Pay now for what the first run would have to. That run reports whatever is wrong."""
+    """Pay now for what the first turn would have to. That turn reports whatever is wrong."""
     if settings.backend != "inprocess":
         with suppress(ServerError):
-            await (await _find_server(settings)).prepare()
+            await (await _on_prefect(settings)).prepare()
 
 
-async def _find_server(settings: "Settings") -> "Server":
+async def _on_prefect(settings: "Settings") -> "OnPrefect":
     if _PREFECT not in _loaded:  # it takes over a second, which no event loop should wait out
         await wait_done(loading := single_flight(_PREFECT, importlib.import_module, _PREFECT))
         _loaded.add(loading.result().__name__)
+    from toolsched.backends.prefect.recorder import OnPrefect
     from toolsched.backends.prefect.server import find
 
-    return await find(settings)
+    return OnPrefect(await find(settings), settings)
 
 
 def wait_for_records() -> None:
-    """Block until the servers have what this process has recorded, for a bounded time."""
-    if server := sys.modules.get("toolsched.backends.prefect.server"):
+    """Block, for a bounded time, until the servers have this process's records and idle leases."""
+    if _PREFECT in _loaded:
+        from toolsched.backends.prefect import server
+
         server.wait_for_records()
+
+
+def find_log(settings: "Settings", run: str | None) -> LoggedRun:
+    """`find_run`, which also takes the id of a flow run whose log another machine has stored."""
+
+    def run_id_of(flow_run_id: UUID) -> str | None:
+        if settings.backend == "inprocess":
+            return None
+        from toolsched.backends.prefect import server
+
+        return server.run_id_of(settings, flow_run_id)
+
+    return find_run(run, settings.home, settings.spill, run_id_of)
 
 
 def approvals(settings: "Settings", store: Store) -> Approvals:

@@ -14,7 +14,7 @@ from toolsched.runtime.pause import Pause
 from toolsched.runtime.protocols import Ending, Leases, NoLeases, Recorder, Task
 from toolsched.spill.spiller import Saved
 from toolsched.spill.store import Store
-from toolsched.threads import done_future, new_future
+from toolsched.threads import new_future
 from toolsched.values.text import printable
 
 logger = logging.getLogger("toolsched")
@@ -26,7 +26,7 @@ class InProcess:
     forms = registry = None
 
     async def record(
-        self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool = True
+        self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool
     ) -> Recorder:
         return _Unrecorded()
 
@@ -54,9 +54,6 @@ class _Unrecorded:
     def viewer_url(self, store: Store) -> None:
         pass
 
-    async def has_room(self) -> None:
-        pass
-
     async def run(self, task: Task, body: Callable[[], Awaitable[Outcome]]) -> None:
         await body()
 
@@ -78,5 +75,5 @@ class _Unrecorded:
     def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None:
         pass
 
-    def close(self, ending: Ending, message: str, counts: Counter[Status]) -> Future[None]:
-        return done_future()
+    def close(self, ending: Ending, message: str, counts: Counter[Status]) -> None:
+        pass

@@ -1,5 +1,6 @@
 """The commands that take tools: `run`, `plan` and `tools`."""
 
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -109,7 +110,7 @@ def run(
     where: dict[str, Any] = {"scope": scope} if scope else {}
     with (
         stdout_kept_clean(),
-        choices.scheduler(approval_wait=approval_wait, **display.hooks) as scheduler,
+        closing(choices.scheduler(approval_wait=approval_wait, **display.hooks)) as scheduler,
     ):
         if len(scheduler.tools) == sum(tool.name == "read_spill" for tool in scheduler.tools):
             raise ConfigError("there are no tools; name some with --tools or --mcp")
@@ -154,7 +155,7 @@ def plan(
     """
     choices = choices or Choices()
     document, calls, work = _read(file)
-    with stdout_kept_clean(), choices.scheduler() as scheduler:
+    with stdout_kept_clean(), closing(choices.scheduler()) as scheduler:
         planned = plan_of(scheduler, work_of(scheduler, document) if calls is None else work)
         known = {tool.name for tool in scheduler.tools}
         known |= {each["name"] for each in scheduler.definitions("anthropic")}
@@ -179,7 +180,7 @@ def tools(*, choices: Choices | None = None, json: Flag = False) -> None:
     Args:
         json: Print the list as JSON.
     """
-    with stdout_kept_clean(), (choices or Choices()).scheduler() as scheduler:
+    with stdout_kept_clean(), closing((choices or Choices()).scheduler()) as scheduler:
         found = scheduler.tools
         items = scheduler.schedule([Call(id=tool.name, name=tool.name) for tool in found]).items
     rows: list[dict[str, Any]] = [

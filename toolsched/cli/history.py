@@ -11,12 +11,13 @@ from typing import Annotated, Any
 from cyclopts import Parameter, validators
 from rich.text import Text
 
+from toolsched.backends import find_log
 from toolsched.cli.flags import PLAIN, Flag, Several
 from toolsched.cli.terminal import clipped, emit, emit_json, glimpse, lines, out, say, status, warn
 from toolsched.core.errors import ConfigError, StoreError
 from toolsched.localserver.control import sign_in_link
 from toolsched.runlog.query import Query, as_typed, parse_moment
-from toolsched.runlog.replay import LoggedCall, LoggedRun, LoggedStatus, find_run, short_id
+from toolsched.runlog.replay import LoggedCall, LoggedRun, LoggedStatus, short_id
 from toolsched.runlog.stats import by_tool
 from toolsched.settings import Settings, load_settings
 from toolsched.values.text import duration, label, printable, size_text, tally, to_json
@@ -147,7 +148,7 @@ def _find(run: str, settings: Settings, query: Query) -> tuple[LoggedRun, Logged
             if not (latest := next(found, None)):
                 raise ConfigError("no run matches the filters")
         run = latest.id
-    whole = find_run(None if run == "latest" else run, settings.home, settings.spill)
+    whole = find_log(settings, None if run == "latest" else run)
     return whole, query.narrow(whole) or whole.model_copy(update={"calls": []})
 
 

@@ -6,7 +6,7 @@ import re
 import signal
 import tempfile
 from collections.abc import Coroutine
-from contextlib import aclosing, chdir, suppress
+from contextlib import aclosing, chdir, closing, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -45,7 +45,7 @@ async def run_gateway(
     if not (own or served):
         raise ConfigError("there is nothing to serve; name some with --tools, --mcp or --settings")
     options = {key: value for key, value in flags.items() if key not in _CODE}
-    with Scheduler(own, mcp={}, settings_file=file, **options) as scheduler:
+    with closing(Scheduler(own, mcp={}, settings_file=file, **options)) as scheduler:
         async with aclosing(Gateway(scheduler, own, served, settings)) as gateway:
             await _until_signalled(_serve(gateway, endpoint))
 

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from uuid import UUID
 
 from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, PrivateAttr, ValidationError
 
@@ -17,6 +19,8 @@ from toolsched.runlog.log import VERSION, log_name
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.store import Store, open_spill
 from toolsched.values.text import label, problems
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 LoggedStatus = Literal[Status, "running"]
 # Nearer to the ends of the calendar, a time cannot be put in every zone.
@@ -111,10 +115,16 @@ def short_id(run_id: str) -> str:
     return run_id[:8] + run_id[36:]
 
 
-def find_run(run: str | None, home: Path, policy: SpillPolicy) -> LoggedRun:
-    """A run from its log's path, or the start of its id, here or in a remote store.
+def find_run(
+    run: str | None,
+    home: Path,
+    policy: SpillPolicy,
+    run_id_of: Callable[[UUID], str | None] = lambda _: None,
+) -> LoggedRun:
+    """A run from its log's path, or the start of its id or its flow run's; by default, the latest.
 
-    By default, the latest run here.
+    It is looked for here, and then in a remote store. A copy there may be older than its flow run,
+    so `run_id_of` gives the id of a flow run's run.
     """
     if run and Path(run).suffix.lower() == ".jsonl":
         return read_log(Path(run), policy)
@@ -123,11 +133,13 @@ def find_run(run: str | None, home: Path, policy: SpillPolicy) -> LoggedRun:
         if not logs:
             raise ConfigError(f"no run has been logged in {home}")
         return read_log(next(iter(logs.values())), policy)
-    if found := _pick(run, logs):
+    if found := _pick(run, logs) or _pick_by_flow_run(run, logs):
         return read_log(logs[found], policy)
     store = Store(policy)
-    copies = [] if store.is_local else store.names("runs")
-    if found := _pick(run, (Path(name).stem for name in copies)):
+    copies = [] if store.is_local else [Path(name).stem for name in store.names("runs")]
+    if not (found := _pick(run, copies)) and copies and _UUID.fullmatch(run):
+        found = _pick(run_id_of(UUID(run)) or run, copies)
+    if found:
         lines = b"".join(store.read_chunks(log_name(found))).splitlines(keepends=True)
         return _parse(lines, store.locator(log_name(found)), policy)
     raise ConfigError(f"no run's id starts with '{label(run)}'; `toolsched show` lists them")
@@ -152,6 +164,16 @@ def _pick(start: str, ids: Iterable[str]) -> str | None:
         some = ", ".join(fitting[:5])
         raise ConfigError(f"'{label(start)}' fits {len(fitting)} runs, such as {some}")
     return fitting[0] if fitting else None
+
+
+def _pick_by_flow_run(start: str, logs: dict[str, Path]) -> str | None:
+    """Among the runs that began before their flow run, and so have an id of their own."""
+    owners = {}
+    for id_, path in logs.items():
+        with suppress(OSError, ValueError, TypeError, KeyError), path.open("rb") as log:
+            # The suffix is that of a run that joined the flow run.
+            owners[json.loads(log.readline())["flow_run_id"] + id_[36:]] = id_
+    return owners.get(_pick(start, owners) or "")
 
 
 def _parse(

@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator
-from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -26,7 +25,7 @@ from toolsched.runtime.stream import Events, MessageStream
 from toolsched.runtime.wait_budget import WaitBudget
 from toolsched.runtime.work import Work
 from toolsched.spill.spiller import Spiller
-from toolsched.threads import done_future, run_in_thread, run_shielded, wait_done
+from toolsched.threads import run_in_thread, run_shielded, wait_done
 from toolsched.tools.caller import current_caller
 from toolsched.turns.turn import Turn
 from toolsched.values.text import label, tally
@@ -74,19 +73,15 @@ class OpenRun:
             return bool(self._batches)
 
     async def close(self, ending: Ending, why: str = "") -> None:
-        """Cancel whatever is still going, give back the slots, finish the log, and end the run."""
+        """Cancel whatever is still going, finish the log, and end the run."""
         with self._lock:
             self._is_closing = True
         for batch in self._cancel_batches():
             await wait_done(batch.closed)
-        released = self._leases.close()
         if self.recorder.cancelled.done():
             ending, why = "Cancelled", ""
         await self._writer.close(ending)
-        await wait_done(
-            self.recorder.close(ending, why + tally(self._writer.counts), self._writer.counts)
-        )
-        await wait_done(released)
+        self.recorder.close(ending, why + tally(self._writer.counts), self._writer.counts)
 
     async def run(self, work: Work, options: Options) -> tuple[list[Result], bool]:
         """The results in input order, and whether a call stopped the turn."""
@@ -199,7 +194,7 @@ class OpenRun:
             if batch.turn:
                 await batch.turn.close()
         finally:
-            await wait_done(self._forget(batch))
+            self._forget(batch)
 
     def _end_queue(self, key: object, queue: Batch) -> None:
         with self._lock:
@@ -208,13 +203,9 @@ class OpenRun:
             del self._queues[key]
         self._forget(queue)
 
-    def _forget(self, batch: Batch) -> Future[None]:
-        """The future is done when the leases of a scope that only it has used are given back."""
-        leases = batch.setup.leases
-        released = done_future() if batch.setup.scope.name == self._scope_name else leases.close()
+    def _forget(self, batch: Batch) -> None:
         self._batches.discard(batch)
         batch.closed.set_result(None)
-        return released
 
     def _cancel_batches(self) -> list[Batch]:
         with self._lock:

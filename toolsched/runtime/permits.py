@@ -85,7 +85,6 @@ class Permits:
         batch.enqueue(job)
         await batch.reach(job, Phase.SEATED)
         await setup.writer.has_room(setup.config.settings.max_concurrency)
-        await setup.recorder.has_room()
         if isinstance(job.traits.tool, Program):
             await _sit_out(setup.recorder.pause, batch, job)
         else:

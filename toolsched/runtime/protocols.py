@@ -13,7 +13,6 @@ from toolsched.runlog.entry import Cause, LogEntry
 from toolsched.runlog.labels import RunLabels
 from toolsched.runtime.pause import Pause
 from toolsched.spill.store import Store
-from toolsched.threads import done_future
 from toolsched.turns.approvals import Forms
 from toolsched.turns.registry import Registry
 
@@ -38,7 +37,9 @@ class Recorder(Publisher, Protocol):
     @property
     def run_id(self) -> str: ...
     @property
-    def flow_run_id(self) -> str | None: ...
+    def flow_run_id(self) -> str | None:
+        """`None`, like `url`, until the flow run exists."""
+
     @property
     def url(self) -> str | None: ...
     @property
@@ -56,9 +57,6 @@ class Recorder(Publisher, Protocol):
 
     def viewer_url(self, store: Store) -> str | None: ...
 
-    async def has_room(self) -> None:
-        """Wait while too many records are pending."""
-
     async def run(self, task: Task, body: Callable[[], Awaitable[Outcome]]) -> None:
         """Await `body` as the call's task. Until that begins, this may be cancelled."""
 
@@ -68,8 +66,8 @@ class Recorder(Publisher, Protocol):
     async def show(self, task: Task, outcome: Outcome, is_worthwhile: Callable[[], bool]) -> None:
         """Record a call that did not run, behind those that do, if it is worthwhile by then."""
 
-    def close(self, ending: Ending, message: str, counts: Counter[Status]) -> Future[None]:
-        """End the run. The future is done when its records have gone out, or cannot."""
+    def close(self, ending: Ending, message: str, counts: Counter[Status]) -> None:
+        """End the run. Its records are safe from then on, and are sent in the background."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -103,9 +101,6 @@ class Leases(Protocol):
     def has_lapsed(self, ticket: Ticket) -> bool:
         """Whether another process may have overlapped the call after all."""
 
-    def close(self) -> Future[None]:
-        """The future is done when what only this run needed has been given back, or cannot be."""
-
 
 class RateStatus(NamedTuple):
     is_free: bool
@@ -124,8 +119,13 @@ class RateLimit(Hashable, Protocol):
 class Backend(Protocol):
     """Chosen by the settings, and ready for use."""
 
-    async def record(self, labels: RunLabels, inherited: Recorder | None) -> Recorder:
-        """Begin a run. A forked child gives the run that it has inherited, to add to it."""
+    async def record(
+        self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool
+    ) -> Recorder:
+        """Begin a run. With `wants_url`, wait a bounded time for its flow run.
+
+        A forked child gives the run that it has inherited, to add to it.
+        """
 
     def lease(self, scope: str | None) -> Leases: ...
 
@@ -155,6 +155,3 @@ class NoLeases:
 
     def has_lapsed(self, ticket: Ticket) -> bool:
         return False
-
-    def close(self) -> Future[None]:
-        return done_future()

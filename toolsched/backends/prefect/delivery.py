@@ -31,6 +31,7 @@ Create = Callable[[Json, Priority], Awaitable[Json]]
 
 _MOST_ITEMS = 100  # in one request
 _MOST_BYTES = 4_000_000  # Prefect Cloud takes 5 MiB
+_SETTLED = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)  # its subject is deleted, or exists already
 _LATE_SECONDS = 10
 _UNSURE_SECONDS, _MOST_UNSURE = 30, 10
 _MARK_EVERY = 1000
@@ -150,9 +151,9 @@ class Delivery:
                     await asyncio.sleep(_MARK_POLL_SECONDS)
 
     async def _ask(self, method: str, path: str, body: Any = None) -> bool:
-        """Whether the server has what the request is about. An operator may have deleted it."""
+        """Whether the request succeeded. One that never can is done with too."""
         answer = await self._channel.request(
-            method, path, body, priority=Priority.RECORD, expect=[HTTPStatus.NOT_FOUND]
+            method, path, body, priority=Priority.RECORD, expect=_SETTLED
         )
         self.progress += 1
         return answer.is_success

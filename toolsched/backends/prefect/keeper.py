@@ -72,9 +72,6 @@ class LeaseKeeper:
         with self._lock:
             return self._policy.is_wanted
 
-    def open(self) -> None:
-        """A lease belongs to the process, so a run's beginning changes nothing."""
-
     def enter(self, ticket: Ticket) -> Future[str | None] | None:
         with self._changing() as policy:
             policy.enter(ticket, exclusive=ticket.exclusive, writer_follows=ticket.writer_follows)
@@ -99,10 +96,6 @@ class LeaseKeeper:
     def has_lapsed(self, ticket: Ticket) -> bool:
         with self._lock:
             return self._policy.has_lapsed(ticket)
-
-    def close(self) -> Future[None]:
-        """A run has ended. Its lease lingers, as the conversation's next turn may be a new run."""
-        return done_future()
 
     def release(self) -> Future[None]:
         """Give back what no call is using. The future is done when it has been, or cannot be."""

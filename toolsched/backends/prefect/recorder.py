@@ -38,6 +38,8 @@ from toolsched.spill.store import Store
 from toolsched.threads import new_future, wait_done
 from toolsched.values.text import to_json
 
+_PREPARE_SECONDS = 10
+
 
 class _Role(Enum):
     """A run's part in its flow run."""
@@ -54,10 +56,16 @@ class OnPrefect:
         self._server = server
         self._settings = settings
         self.forms = PausedRuns(server)
-        self.registry = TurnRegistry(server)
+        self.registry = TurnRegistry(server, waits_for_server=settings.leases)
+
+    async def prepare(self) -> None:
+        """Do now what the first turn would have to."""
+        await self._server.prepare()
+        if not self._server.channel.fault:
+            await wait_done(self._server.start(self.registry.flow_run_id()), _PREPARE_SECONDS)
 
     async def record(
-        self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool = True
+        self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool
     ) -> Recorder:
         server = self._server
         context = inherited.context if isinstance(inherited, FlowRecorder) else FlowRunContext.get()
@@ -84,9 +92,7 @@ class OnPrefect:
     def lease(self, scope: str | None) -> Leases:
         if scope is None or not self._settings.leases:
             return NoLeases()
-        keeper = self._server.keeper(scope)
-        keeper.open()
-        return keeper
+        return self._server.keeper(scope)
 
     def rate_limit(self, tool: str, per_second: float) -> ServerRate | None:
         is_shared = self._settings.leases
@@ -182,9 +188,6 @@ class FlowRecorder:
     def viewer_url(self, store: Store) -> str | None:
         return control.viewer_url(self._settings.home, self._server.api_url, store)
 
-    async def has_room(self) -> None:
-        pass
-
     async def run(self, task: Task, body: Callable[[], Awaitable[Outcome]]) -> None:
         await self.tasks.run(task, body)
 
@@ -194,7 +197,7 @@ class FlowRecorder:
     async def show(self, task: Task, outcome: Outcome, is_worthwhile: Callable[[], bool]) -> None:
         await self.tasks.show(task, outcome, is_worthwhile)
 
-    def close(self, ending: Ending, message: str, counts: Counter[Status]) -> Future[None]:
+    def close(self, ending: Ending, message: str, counts: Counter[Status]) -> None:
         self._report.summarise(counts)
         has_failures = ending == "Completed" and self._report.summary.has_failures
         name = WITH_FAILURES if has_failures else ending
@@ -210,4 +213,3 @@ class FlowRecorder:
             self._steering.close()
         is_ours_to_end = self._role is _Role.OWNER or (has_worker and is_cancel)
         self._records.end(state if is_ours_to_end else None)
-        return self._server.outbox.flush()

@@ -8,12 +8,14 @@ import asyncio
 import json
 from collections.abc import Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import httpx
 
+from toolsched.backends.prefect.channel import Unreachable
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.server import Server
 from toolsched.core.errors import ServerError
@@ -34,13 +36,24 @@ _runs: WeakKeyDictionary[Server, asyncio.Task[dict[str, Any]]] = WeakKeyDictiona
 
 
 class TurnRegistry:
-    """A `Registry`. Its coroutines run on the channel's loop."""
+    """A `Registry`. Its coroutines run on the channel's loop.
 
-    def __init__(self, server: Server) -> None:
+    Unless it `waits_for_server`, a turn goes on while the server is away, and is listed later.
+    """
+
+    def __init__(self, server: Server, *, waits_for_server: bool = True) -> None:
         self._server = server
+        self._waits_for_server = waits_for_server
 
     def register(self, key: str, store_id: str) -> Future[str]:
-        return self._server.start(self._register(key, store_id))
+        return self._server.start(self._register_or_defer(key, store_id))
+
+    async def flow_run_id(self) -> str:
+        """Of the run that holds the list, which is made on first use."""
+        server, making = self._server, _runs.get(self._server)
+        if not making or (making.done() and (making.cancelled() or making.exception())):
+            making = _runs[server] = asyncio.create_task(server.create_flow_run(_FLOW, _RUN))
+        return str((await making)["id"])
 
     async def forget(self, keys: Iterable[str], store_id: str) -> None:
         """Remove the turns of this store whose records have been pruned."""
@@ -48,10 +61,20 @@ class TurnRegistry:
             if await self._store_of(key) == store_id:
                 await self._ask("DELETE", f"/{key}")
 
+    async def _register_or_defer(self, key: str, store_id: str) -> str:
+        server = self._server
+        if self._waits_for_server:
+            return await self._register(key, store_id)
+        if not (server.channel.fault and server.outbox.is_away):
+            with suppress(Unreachable):
+                return await self._register(key, store_id)
+        if (made := _runs.get(server)) and made.done() and not made.exception():
+            server.outbox.post(f"/flow_runs/{made.result()['id']}/input", _entry(key, store_id))
+        return store_id
+
     async def _register(self, key: str, store_id: str) -> str:
         for _ in range(2):
-            body = {"key": key, "value": json.dumps(store_id)}
-            if (await self._ask("POST", "", body)).is_success:
+            if (await self._ask("POST", "", _entry(key, store_id))).is_success:
                 return store_id
             if found := await self._store_of(key):
                 return found
@@ -63,11 +86,11 @@ class TurnRegistry:
         return str(found.json()) if found.is_success else None
 
     async def _ask(self, method: str, path: str, body: Any = None) -> httpx.Response:
-        server = self._server
-        making = _runs.get(server)
-        if not making or (making.done() and (making.cancelled() or making.exception())):
-            making = _runs[server] = asyncio.create_task(server.create_flow_run(_FLOW, _RUN))
-        path = f"/flow_runs/{(await making)['id']}/input{path}"
-        return await server.channel.request(
+        path = f"/flow_runs/{await self.flow_run_id()}/input{path}"
+        return await self._server.channel.request(
             method, path, body, priority=Priority.LEASE, expect=_EXPECTED
         )
+
+
+def _entry(key: str, store_id: str) -> dict[str, str]:
+    return {"key": key, "value": json.dumps(store_id)}

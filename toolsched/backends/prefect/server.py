@@ -14,6 +14,7 @@ from functools import cached_property, partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
+from uuid import UUID
 from weakref import WeakValueDictionary
 
 import httpx
@@ -58,7 +59,7 @@ T = TypeVar("T")
 _RECORDS_SECONDS, _STALLED_SECONDS, _AWAY_SECONDS = 60, 10, 1
 _EXIT_SECONDS = 10
 # How long runs wait for a server's first answer, with leases and without.
-_GREETING_SECONDS = {True: 20, False: 1}
+_GREETING_SECONDS = {True: 20, False: 3}
 _ADVICE = "Check PREFECT_API_URL, or unset it to use a local server"
 _REGISTER_SECONDS = 600  # an operator may delete what was registered
 _OLDEST = "3.9.8"
@@ -368,6 +369,14 @@ async def find(settings: Settings) -> Server:
         server.channel.revive = partial(single_flight, key, control.revive, settings)
     await server.greet(_GREETING_SECONDS[settings.leases])
     return server
+
+
+def run_id_of(settings: Settings, flow_run_id: UUID) -> str | None:
+    """The id of the run that began before this flow run existed. It starts no server."""
+    if not (configured_url() or control.running(settings.home)):
+        return None
+    found = connect(settings).ask("GET", f"/flow_runs/{flow_run_id}", expect=[HTTPStatus.NOT_FOUND])
+    return found.json()["idempotency_key"] if found.is_success else None
 
 
 def connect(settings: Settings) -> Server:
