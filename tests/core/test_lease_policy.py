@@ -427,3 +427,13 @@ def test_a_waiter_keeps_trying_while_it_sees_nothing_in_its_way(writes):
     process.ask((writes, 1))
     world.run(until=11)
     assert process.calls[0].started < math.inf
+
+
+def test_an_operators_pause_reaches_a_lease_that_lingers_from_turn_to_turn():
+    world = World()
+    process = Process(world)
+    for turn in range(20):
+        process.after(0.6 * turn, process.ask, (True, 0.01))
+    world.after(1, world.sizes.update, {"exclusive": 0})
+    world.run(until=20)
+    assert max(call.started for call in process.calls if call.started < math.inf) < 3

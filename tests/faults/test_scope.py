@@ -118,12 +118,13 @@ async def test_a_busy_batch_obeys_a_limit_that_is_cut(limits):
     assert "skipped" in statuses(await batch)
 
 
-def test_a_slot_that_is_held_through_a_pause_returns_after_it(limits):
+def test_a_slot_that_is_held_when_its_limit_is_set_to_0_is_given_back(api, limits, scope):
     def pause():
         limits.resize("exclusive", 0)
 
     scheduler = Scheduler([pause, write])
     values(scheduler.execute(calls("pause")))
+    assert api.is_given_back(scope)
     limits.resize("exclusive", 1)
     assert values(scheduler.execute(calls("write"))) == ["written"]
 

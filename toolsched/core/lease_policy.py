@@ -441,7 +441,7 @@ class LeasePolicy(Generic[T]):
         self._looks += 1
         kinds: list[Kind] = ["waiting"]
         was_cut = self._is_making_way and not self._others_wait
-        if was_cut or (self._running and self._looks % 2 == 0):
+        if was_cut or self._looks % 2 == 0:
             kinds += ["parallel", "exclusive"] if holdings.held("exclusive") else ["parallel"]
         within = _poll_seconds(self._clock() - self._acquired_at) / 2 if self._running else 0
         found: dict[Kind, Usage] = {}

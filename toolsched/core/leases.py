@@ -234,7 +234,7 @@ class Holdings:
             lease.retry_at = self._clock() + _RETRY_SECONDS
 
     def give_back(self, lease: Lease) -> Steps[None]:
-        """It fails while the server is away, and while the limit is 0, by which Prefect divides."""
+        """While the server is away it is tried again, until the lease has expired anyway."""
         if lease in self.leases:
             self.owe(lease)
         try:

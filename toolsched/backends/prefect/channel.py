@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from itertools import count
+from json import JSONDecodeError
 from typing import Any, TypeVar
 
 import httpx
@@ -237,7 +238,7 @@ class Channel:
             if _is_stale_token(response):  # the client has dropped it, and now fetches another
                 response = await self._send(message.method, message.path, message.body)
             setback = self._setback(response, message.shape)
-        except ValueError:  # in place of a CSRF token, before the request itself was sent
+        except (JSONDecodeError, ValidationError):  # of a CSRF token, before the request was sent
             setback = _Setback(self._no_api, is_silence=True)
         except httpx.RequestError as error:
             is_unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)

@@ -20,7 +20,7 @@ from toolsched.backends.prefect.request_queue import Priority
 _REFUSED = range(400, 500)  # the account may lack the right to variables or events
 
 
-class _Declaration(BaseModel):
+class _RateNote(BaseModel):
     version: Literal[1] = 1
     limit_id: str
     per_second: float
@@ -75,7 +75,7 @@ async def _noted(channel: Channel, limit: ServerLimit) -> float | None:
     path = f"/variables/name/{_variable_name(limit)}"
     found = await channel.fetch(_VARIABLE, "GET", path, priority=Priority.LEASE, expect=_REFUSED)
     with suppress(ValidationError):
-        note = _Declaration.model_validate(found and found.value)
+        note = _RateNote.model_validate(found and found.value)
         return note.per_second if note.limit_id == limit.id else None
     return None
 
@@ -83,7 +83,7 @@ async def _noted(channel: Channel, limit: ServerLimit) -> float | None:
 async def _note(channel: Channel, limit: ServerLimit, per_second: float) -> None:
     ask = partial(channel.request, priority=Priority.LEASE, expect=_REFUSED)
     name = _variable_name(limit)
-    body = {"value": _Declaration(limit_id=limit.id, per_second=per_second).model_dump()}
+    body = {"value": _RateNote(limit_id=limit.id, per_second=per_second).model_dump()}
     answer = await ask("PATCH", f"/variables/name/{name}", body)
     if answer.status_code == HTTPStatus.NOT_FOUND:
         await ask("POST", "/variables/", body | {"name": name, "tags": ["toolsched"]})

@@ -18,6 +18,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from toolsched.backends.prefect.channel import AnswerLost, Channel, Unreachable
 from toolsched.backends.prefect.request_queue import Priority
+from toolsched.core.errors import ServerError
 from toolsched.core.leases import DEFAULT_SIZES, LEASE_SECONDS, Grant, Kind, Usage
 from toolsched.processes import has_ended, signer
 
@@ -96,6 +97,7 @@ class ScopeLimits:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self._exists: OrderedDict[str, bool] = OrderedDict()  # as far as known, of those used last
+        self._leases: dict[str, tuple[str, Kind, UUID]] = {}  # the scope, kind and holder of each
 
     async def find(self, name: str, priority: Priority) -> ServerLimit | None:
         return await self.channel.fetch(
@@ -141,8 +143,10 @@ class ScopeLimits:
         if not granted.limits:  # it has been deleted, and a missing limit grants anything
             self._exists.pop(name, None)
             return await self.take(scope, kind, slots, holder)
-        size = granted.limits[0]
-        return Grant(str(granted.lease_id), size.limit if size.active else DEFAULT_SIZES[kind])
+        lease_id, size = str(granted.lease_id), granted.limits[0]
+        if kind in TAGGED:
+            self._leases[lease_id] = scope, kind, holder
+        return Grant(lease_id, size.limit if size.active else DEFAULT_SIZES[kind])
 
     async def renew(self, lease_id: str) -> bool:
         """It waits for no other request. The server needs no database for it, so none clashes."""
@@ -154,7 +158,16 @@ class ScopeLimits:
         raise Unreachable("the Prefect server did not renew a lease in time")
 
     async def give_back(self, lease_id: str) -> None:
-        await self._decrement(f"{LIMITS_PATH}/decrement-with-lease", {"lease_id": lease_id})
+        try:
+            await self._decrement(f"{LIMITS_PATH}/decrement-with-lease", {"lease_id": lease_id})
+        except Unreachable:
+            raise
+        except ServerError:
+            # That route divides by the limit, which an operator may have set to 0.
+            if lease_id not in self._leases:
+                raise
+            await self._revoke(*self._leases[lease_id])
+        self._leases.pop(lease_id, None)
 
     async def holders(self, scope: str, kind: Kind) -> list[UUID]:
         """The holder of each lease on the parallel or the exclusive limit."""
