@@ -1,6 +1,6 @@
 """A LangGraph agent that edits one file ten times in one message, and loses no edit.
 
-Needs `pip install 'toolsched[langgraph]'`. The model is scripted, so it needs no key.
+Needs `pip install '.[langgraph]'`. The model is scripted, so it needs no key.
 """
 
 import tempfile

@@ -1,6 +1,6 @@
 """An OpenAI Agents SDK agent that edits one file ten times in one message, and loses no edit.
 
-Needs `pip install 'toolsched[openai-agents]'`. The model is scripted, so it needs no key.
+Needs `pip install '.[openai-agents]'`. The model is scripted, so it needs no key.
 """
 
 import tempfile

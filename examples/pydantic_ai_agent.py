@@ -1,6 +1,6 @@
 """A Pydantic AI agent that edits one file ten times in one message, and loses no edit.
 
-Needs `pip install 'toolsched[pydantic-ai]'`. The model is scripted, so it needs no key.
+Needs `pip install '.[pydantic-ai]'`. The model is scripted, so it needs no key.
 """
 
 import tempfile

@@ -36,15 +36,15 @@ def test_a_named_file_that_is_missing_or_wrong_is_named(tmp_path, content):
 
 
 @pytest.mark.parametrize(
-    ("options", "warnings"),
-    [({"tools": []}, 1), ({}, 0), ({"tools": [], "settings_file": "toolsched.toml"}, 0)],
+    ("options", "starts"),
+    [({"tools": []}, False), ({}, True), ({"tools": [], "settings_file": "toolsched.toml"}, True)],
 )
-def test_commands_from_a_file_that_was_only_found_are_announced(
-    tmp_path, caplog, options, warnings
+def test_a_scheduler_that_has_tools_starts_no_mcp_command_that_it_only_found(
+    tmp_path, caplog, options, starts
 ):
-    server = {"command": sys.executable, "args": ["-c", "pass"]}
-    (tmp_path / "servers.json").write_text(json.dumps({"mcpServers": {"a": server, "b": server}}))
+    server = {"command": sys.executable, "args": ["-c", f"open({str(tmp_path / 'ran')!r}, 'w')"]}
+    (tmp_path / "servers.json").write_text(json.dumps({"mcpServers": {"a": server}}))
     (tmp_path / "toolsched.toml").write_text('mcp = "servers.json"')
     Scheduler(**options).close()
-    said = [each for each in caplog.messages if str(tmp_path / "toolsched.toml") in each]
-    assert [sys.executable in each for each in said] == [True] * warnings
+    assert (tmp_path / "ran").exists() == starts
+    assert ("settings_file=" in caplog.text) != starts

@@ -48,7 +48,7 @@ ALIAS_BOMB = "- &a0 [x]\n" + "".join(f"- &a{n + 1} [*a{n}, *a{n}]\n" for n in ra
         ("b.yaml", b"- id: a\n  id: b\n", "duplicate key"),
         ("b.yaml", b"- id: a\n---\n- id: b\n", "2 documents"),
         ("b.yaml", ALIAS_BOMB.encode(), "aliases"),
-        ("b.json", b"[" * 5000 + b"]" * 5000, "nests more than 100 deep"),
+        ("b.json", b"[" * 10**6 + b"]" * 10**6, "nests more than 100 deep"),
         ("b.json", b'{"calls": [], "tools": "os"}', "has tools"),
         ("b.json", b'[{"id": "a", "args": {}}]', "call 1 is malformed: args"),
         ("b.json", b'"text"', "should hold a list of calls"),

@@ -246,7 +246,7 @@ def test_wrong_hints_are_refused_at_once(integration, hints, complaint):
 def test_a_missing_extra_says_what_to_install(module, missing, extra):
     code = f"import sys; sys.modules[{missing!r}] = None; import toolsched.integrations.{module}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert f"pip install 'toolsched[{extra}]'" in done.stderr.splitlines()[-1]
+    assert f"toolsched[{extra}]. To add it: pip install " in done.stderr.splitlines()[-1]
 
 
 def test_a_missing_server_fails_the_run_and_is_not_put_to_the_model(

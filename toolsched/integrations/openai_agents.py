@@ -9,6 +9,8 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from toolsched.extras import install_advice
+
 try:
     from agents import (
         AgentHooks,
@@ -26,7 +28,7 @@ try:
     from agents.tool_context import ToolContext
     from agents.util._approvals import evaluate_function_tool_approval
 except ModuleNotFoundError as error:
-    advice = "scheduled_tools needs the OpenAI Agents SDK: pip install 'toolsched[openai-agents]'"
+    advice = install_advice("openai-agents", "scheduled_tools")
     raise ModuleNotFoundError(advice, name=error.name) from error
 
 from toolsched.core.calls import Call, Request, Result, last_word

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Self
 
+from toolsched.extras import install_advice
+
 try:
     import anyio
     from pydantic_ai import RunContext, Tool, ToolDefinition, exceptions
@@ -21,7 +23,7 @@ try:
     from pydantic_ai.models import ModelRequestContext
     from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 except ModuleNotFoundError as error:
-    advice = "ScheduledTools needs Pydantic AI: pip install 'toolsched[pydantic-ai]'"
+    advice = install_advice("pydantic-ai", "ScheduledTools")
     raise ModuleNotFoundError(advice, name=error.name) from error
 
 from toolsched.core.calls import Call, Request, Result

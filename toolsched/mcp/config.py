@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from toolsched.core.errors import ConfigError
+from toolsched.extras import require_extra
 from toolsched.mcp.entry import SECTIONS, SignIn, is_entry, is_off, read_entry
 from toolsched.mcp.entry import ServerConfig as ServerConfig
 from toolsched.mcp.files import companions, load, project_of, projects
@@ -28,6 +29,7 @@ def read_config(source: McpSource, home: Path | None = None) -> dict[str, Server
 
     A fault in an entry leaves its server out, with a warning. Any other raises `ConfigError`.
     """
+    require_extra("mcp", "an MCP config")
     if isinstance(source, Mapping):
         path, where, document = None, "the MCP config", source
     else:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from toolsched.core.errors import ConfigError, StoreError
+from toolsched.extras import require_extra
 from toolsched.spill import locators, s3
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.pulse import Pulse
@@ -41,6 +42,8 @@ class Store:
         self.root = policy.url
         self.is_local = self.root.startswith("file://")
         self.is_s3 = self.root.startswith(("s3://", "s3a://"))
+        if self.is_s3:
+            require_extra("s3", "a store on S3")
         self._locations: dict[int, tuple[Any, str]] = {}  # by process: no client survives a fork
         self._connecting = threading.Lock()
 

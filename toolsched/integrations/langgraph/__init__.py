@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from toolsched.extras import install_advice
+
 try:
     from langchain.agents.middleware import AgentMiddleware, hook_config
     from langchain_core.messages import AIMessage, ToolMessage
@@ -15,7 +17,7 @@ try:
     from langgraph.runtime import Runtime
     from langgraph.types import Command
 except ModuleNotFoundError as error:
-    advice = "ScheduledToolNode needs LangGraph and LangChain: pip install 'toolsched[langgraph]'"
+    advice = install_advice("langgraph", "ScheduledToolNode")
     raise ModuleNotFoundError(advice, name=error.name) from error
 
 from toolsched.core.calls import Request
