@@ -11,7 +11,6 @@ from tests.support.gateways import MODES, on_http, on_stdio, said, text_of
 from tests.support.mcp_servers import from_npm, unruly
 from tests.support.waiting import eventually
 from tests.support.workshop import Workshop
-from toolsched import Scheduler, SpillPolicy
 
 READERS = """
 import asyncio
@@ -68,34 +67,22 @@ async def test_ten_edits_land_in_order_ten_reads_overlap_and_20_mb_spill(tmp_pat
 
 
 @pytest.mark.parametrize("mode", MODES)
-async def test_a_call_waits_for_approval_while_its_client_hears_why(tmp_path, mode):
-    settings = f"spill.url = '{tmp_path}'\nmcp_overrides.s.tools.count.needs_approval = true"
-    desk = Scheduler([], backend="inprocess", spill=SpillPolicy(url=tmp_path))
-    heard = asyncio.Queue()
-
-    async def asked():
-        on_progress = partial(put_all, heard)
-        call = asyncio.create_task(client.call_tool("s__count", progress_callback=on_progress))
-        while not (told := await heard.get())[2]:
-            pass
-        (approval,) = desk.approvals()
-        assert told[2] == f"Waiting for approval: toolsched approve {approval.id}"
-        return call, approval, told
-
-    async with on_stdio(tmp_path, {"s": unruly()}, settings=settings, mode=mode) as client:
-        call, approval, _ = await asked()
-        desk.deny(approval.id, "not today")
-        assert (await call).is_error and "not today" in text_of(await call)
-
-        call, approval, first = await asked()
-        again = await heard.get()
-        assert again[0] > first[0] and again[2] == first[2]
-        desk.approve(approval.id)
-        assert text_of(await call) == "1"
-
-        call, _, _ = await asked()
-        call.cancel()
-        await asyncio.to_thread(eventually, lambda: not desk.approvals())
+async def test_a_write_waits_for_a_cancelled_one_that_goes_on_though_its_client_left(
+    tmp_path, mode
+):
+    path, heard = tmp_path / "writing", asyncio.Queue()
+    with on_http(tmp_path, {"s": unruly()}) as gateway:
+        async with Client(gateway.url, mode=mode) as one:
+            first = asyncio.create_task(one.call_tool("s__write", {"path": str(path)}))
+            await asyncio.to_thread(eventually, path.exists)
+            first.cancel()
+            await asyncio.wait([first])
+        async with Client(gateway.url, mode=mode) as other:
+            call = other.call_tool("s__history", progress_callback=partial(put_all, heard))
+            second, heartbeat = asyncio.create_task(call), asyncio.create_task(heard.get())
+            await asyncio.wait([second, heartbeat], return_when="FIRST_COMPLETED")
+            path.unlink()
+            assert text_of(await second) == "cancelled written"
 
 
 def runs_of(gateway, count):

@@ -29,7 +29,8 @@ def gateway(tmp_path_factory):
     servers = {era: upstream(era) for era in ("legacy", "modern")}
     settings = f"""
         spill.max_inline_bytes = {CAP}
-        mcp_overrides.modern = {{prefer_modern = true, tools.repeat.spill = false}}
+        mcp_overrides.legacy.overtime = 0
+        mcp_overrides.modern = {{prefer_modern = true, overtime = 0, tools.repeat.spill = false}}
     """
     folder = tmp_path_factory.mktemp("gateway")
     with on_http(folder, servers, "--code-mode", "--scope=none", settings=settings) as process:
