@@ -29,7 +29,7 @@ LOG_LEVELS: tuple[str, ...] = get_args(types.LoggingLevel)
 _HEARTBEAT = 2.0  # seconds of silence before a progress notification
 _MOST_UNSENT = 1000  # notifications; a flood beyond them is dropped
 _PARKED = "toolsched:"
-_PARKED_SECONDS = 600
+_PARKED_SECONDS = 3600  # a call may end long before its client comes back for the result
 _MOST_PARKED = 500  # their clients may all have left
 _CAPABILITY = {
     "elicitation/create": "elicitation",
@@ -68,7 +68,7 @@ class Caller:
         """What the upstream answered to a direct tool call."""
         self.questions: dict[str, tuple[Json, asyncio.Future[Json]]] = {}
         self._ctx = ctx
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._news: asyncio.Queue[_ProgressNote | types.ServerNotification | None] = asyncio.Queue()
         self._last = _ProgressNote(0, None, "")
         self._least = 0.0
@@ -80,12 +80,22 @@ class Caller:
             by_alias=True, exclude_none=True, include=set(_CAPABILITY.values())
         )
 
+    @property
+    def name(self) -> str | None:
+        """What the client calls itself."""
+        known = self._ctx.session.client_params
+        return known.client_info.name if known else None
+
+    @property
+    def takes_forms(self) -> bool:
+        """A client that names no mode of elicitation has the mode `form`."""
+        modes = self.capabilities.get("elicitation")
+        return modes is not None and ("form" in modes or "url" not in modes)
+
     def start(self, work: Coroutine[Any, Any, Json]) -> None:
         """In a task of its own, which may outlive the request: see `Callers`."""
         token = current_caller.set(self)
-        with listening(
-            lambda *told: call_soon(self._loop, lambda: self.tell(_ProgressNote(*told)))
-        ):
+        with listening(lambda *told: call_soon(self.loop, lambda: self.tell(_ProgressNote(*told)))):
             self.task = asyncio.create_task(work)
         current_caller.reset(token)
         self.task.add_done_callback(lambda _: self._news.put_nowait(None))
@@ -100,7 +110,7 @@ class Caller:
             raise MCPError(types.INVALID_REQUEST, f"the client does not support {needed}")
         key = secrets.token_hex(8)
         if self.is_modern:
-            answer: asyncio.Future[Json] = self._loop.create_future()
+            answer: asyncio.Future[Json] = self.loop.create_future()
             self.questions[key] = request, answer
             self._news.put_nowait(None)
             try:
@@ -161,7 +171,7 @@ class Callers:
         except BaseException:
             caller.task.cancel()
             raise
-        return self._park(caller) if caller.unanswered() else caller.task.result()
+        return caller.task.result() if caller.task.done() else self._park(caller)
 
     async def close(self) -> None:
         for task in self._tasks:

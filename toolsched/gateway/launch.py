@@ -36,11 +36,11 @@ async def run_gateway(
     """
     settings = load_settings(file, **flags)
     endpoint = StdioEndpoint() if port is None else HttpEndpoint(host, port, settings.gateway.token)
+    if configs := _upstreams(settings, port):
+        check_servers(settings.mcp_overrides, configs)
     if settings.backend == "prefect":
         _import_prefect()
-    own, configs = load_tools(settings.tools, file and file.parent), _upstreams(settings, port)
-    if configs:
-        check_servers(settings.mcp_overrides, configs)
+    own = load_tools(settings.tools, file and file.parent)
     served = {name: config for name, config in configs.items() if config}
     if not (own or served):
         raise ConfigError("there is nothing to serve; name some with --tools, --mcp or --settings")

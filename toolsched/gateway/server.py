@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,9 +14,9 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
 from mcp.shared.subscriptions import ServerEvent, ToolsListChanged
 from mcp.types.methods import CACHEABLE_METHODS
 
-from toolsched.core.approvals import Approval
 from toolsched.core.errors import ToolschedError
 from toolsched.gateway import shapes
+from toolsched.gateway.approvals import on_question
 from toolsched.gateway.caller import Caller, Callers, Context, Json, is_modern
 from toolsched.gateway.catalog import Catalog
 from toolsched.gateway.client_run import ClientRun, Notify
@@ -29,9 +28,7 @@ from toolsched.mcp.tool import McpTool
 from toolsched.scheduler import Scheduler
 from toolsched.settings import Settings
 from toolsched.threads import supervised
-from toolsched.tools.progress import reporter
 from toolsched.tools.tool import AnyTool
-from toolsched.turns.questions import Answer
 
 _RUNS_FIRST = 1  # seconds; a client kills a server that takes more than a few to end
 
@@ -40,13 +37,6 @@ class _ChangingServer(Server[Any]):
     def create_initialization_options(self, *_: Any, **__: Any) -> InitializationOptions:
         """Over HTTP the SDK offers no other way to say that lists change."""
         return super().create_initialization_options(NotificationOptions(True, True, True))
-
-
-def _report_question(approval: Approval, answer: Future[Answer]) -> None:
-    """As the call's progress, which is all of the wait that a client can show."""
-    report, how = reporter(), approval.url or f"toolsched approve {approval.id}"
-    report(0, None, f"Waiting for approval: {how}")
-    answer.add_done_callback(lambda _: report(0))
 
 
 class Gateway:
@@ -79,7 +69,7 @@ class Gateway:
         self._on_stdio, self._sessionless = self.new_client(), self.new_client(is_shared=True)
         self._attended: set[ClientRun] = set()
         self.server = self._server()
-        scheduler._config.on_question = _report_question
+        scheduler._config.on_question = partial(on_question, scheduler)
 
     async def start(self) -> None:
         await self._catalog.start(self._settings.gateway.list_wait)
@@ -164,12 +154,11 @@ class Gateway:
         if not (tool := self._catalog.by_name.get(params.name)):
             self._catalog.retry()
         caller.is_direct = isinstance(tool, McpTool)
-        known = None if client.is_shared else ctx.session.client_params
 
         async def work() -> Json:
             call = client.new_call(params.name, params.arguments or {})
             try:
-                result = await client.submit(call, known.client_info.name if known else None)
+                result = await client.submit(call, None if client.is_shared else caller.name)
             except ToolschedError as error:
                 return shapes.failed(f"the call did not run, as {error}")
             return shapes.answered(result, caller, shapes.cap_of(tool, self._settings.spill))
