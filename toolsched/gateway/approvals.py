@@ -5,7 +5,7 @@ import logging
 from concurrent.futures import Future
 
 from toolsched.core.approvals import Approval, as_text
-from toolsched.gateway.caller import Caller, Json, current_caller
+from toolsched.gateway.caller import Json, McpCaller, current_caller
 from toolsched.scheduler import Scheduler
 from toolsched.threads import run_in_thread
 from toolsched.tools.progress import reporter
@@ -35,7 +35,7 @@ def on_question(scheduler: Scheduler, approval: Approval, answered: Future[Answe
         answered.add_done_callback(lambda _: asking.cancel())
 
 
-async def _ask(caller: Caller, approval: Approval, scheduler: Scheduler) -> None:
+async def _ask(caller: McpCaller, approval: Approval, scheduler: Scheduler) -> None:
     params = {"mode": "form", "message": as_text(approval), "requestedSchema": _FORM}
     try:
         reply = await caller.ask({"method": "elicitation/create", "params": params})

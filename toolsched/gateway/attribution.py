@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from mcp import MCPError, types
 
-from toolsched.gateway.caller import Caller
+from toolsched.gateway.caller import McpCaller
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ _LINGER_SECONDS = 10  # seconds that a server may go on with a call that was giv
 
 @dataclass(eq=False)
 class _OpenCall:
-    caller: Caller
+    caller: McpCaller
     ended: asyncio.Future[None] = field(default_factory=asyncio.Future)
     is_given_up: bool = False
     was_refused: bool = False
@@ -36,7 +36,7 @@ class OpenCalls:
         self._questions = 0
         self._one_at_a_time = asyncio.Lock()
 
-    async def make(self, caller: Caller, send: Callable[[], Awaitable[T]], read_only: bool) -> T:
+    async def make(self, caller: McpCaller, send: Callable[[], Awaitable[T]], read_only: bool) -> T:
         call = _OpenCall(caller)
         try:
             result = await self._make(call, send)
@@ -48,11 +48,11 @@ class OpenCalls:
         async with self._one_at_a_time:
             return await self._make(_OpenCall(caller), send)
 
-    def caller(self) -> Caller | None:
+    def caller(self) -> McpCaller | None:
         """The one whom something that the server says now must be for, if that is certain."""
         return call.caller if (call := _of_one_client(self._calls)) else None
 
-    async def asker(self) -> Caller:
+    async def asker(self) -> McpCaller:
         """The one whom a question that has just come is for."""
         suspects = list(self._calls)
         self._questions += 1

@@ -1,4 +1,4 @@
-"""`Caller`: one request of a client, and the way back to that client while it is served."""
+"""`McpCaller`: one request of a client, and the way back to that client while it is served."""
 
 import asyncio
 import math
@@ -37,7 +37,7 @@ _CAPABILITY = {
     "roots/list": "roots",
 }
 
-current_caller: ContextVar["Caller | None"] = ContextVar("toolsched caller", default=None)
+current_caller: ContextVar["McpCaller | None"] = ContextVar("toolsched caller", default=None)
 
 
 def is_modern(ctx: Context) -> bool:
@@ -51,7 +51,7 @@ class _ProgressNote:
     message: str
 
 
-class Caller:
+class McpCaller:
     """One request of a client.
 
     `client` is equal for the requests of one client, as far as they can be told apart.
@@ -155,10 +155,10 @@ class Callers:
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Json]] = set()
-        self._parked: dict[str, tuple[Caller, asyncio.TimerHandle]] = {}
+        self._parked: dict[str, tuple[McpCaller, asyncio.TimerHandle]] = {}
 
     async def serve(
-        self, ctx: Context, caller: Caller, work: Callable[[], Coroutine[Any, Any, Json]]
+        self, ctx: Context, caller: McpCaller, work: Callable[[], Coroutine[Any, Any, Json]]
     ) -> Json:
         if str(caller.params.get("requestState")).startswith(_PARKED):
             caller = self._resume(caller.params)
@@ -178,7 +178,7 @@ class Callers:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _park(self, caller: Caller) -> Json:
+    def _park(self, caller: McpCaller) -> Json:
         state = _PARKED + secrets.token_urlsafe(32)
         expiry = asyncio.get_running_loop().call_later(_PARKED_SECONDS, self._give_up, state)
         self._parked[state] = caller, expiry
@@ -192,7 +192,7 @@ class Callers:
         expiry.cancel()
         caller.task.cancel()
 
-    def _resume(self, params: Mapping[str, Any]) -> Caller:
+    def _resume(self, params: Mapping[str, Any]) -> McpCaller:
         if not (found := self._parked.pop(params["requestState"], None)):
             raise unknown_state()
         caller, expiry = found

@@ -17,7 +17,7 @@ from mcp.types.methods import CACHEABLE_METHODS
 from toolsched.core.errors import ToolschedError
 from toolsched.gateway import shapes
 from toolsched.gateway.approvals import on_question
-from toolsched.gateway.caller import Caller, Callers, Context, Json, is_modern
+from toolsched.gateway.caller import Callers, Context, Json, McpCaller, is_modern
 from toolsched.gateway.catalog import Catalog
 from toolsched.gateway.client_run import ClientRun, Notify
 from toolsched.gateway.relay import LISTS, Relay
@@ -129,11 +129,11 @@ class Gateway:
         own = ctx.lifespan_context  # a session on HTTP puts its client there
         return own if isinstance(own, ClientRun) else self._sessionless
 
-    def _caller(self, ctx: Context) -> Caller:
+    def _caller(self, ctx: Context) -> McpCaller:
         client = self._client(ctx)
         level: Any = (ctx.meta or {}).get(types.LOG_LEVEL_META_KEY)
         identity = None if client.is_shared else client
-        return Caller(ctx, identity, level if is_modern(ctx) else client.log_level)
+        return McpCaller(ctx, identity, level if is_modern(ctx) else client.log_level)
 
     async def _on_initialized(self, ctx: Context, _: object) -> None:
         """The SDK cancels this when the session ends. A session on HTTP is attended already."""

@@ -8,7 +8,7 @@ from mcp.types.methods import is_input_required
 from toolsched.core.calls import Result
 from toolsched.formats.images import Album
 from toolsched.formats.limits import STRICTEST
-from toolsched.gateway.caller import Caller, Json
+from toolsched.gateway.caller import Json, McpCaller
 from toolsched.mcp.tool import McpTool
 from toolsched.spill.policy import SpillPolicy
 from toolsched.tools.tool import AnyTool
@@ -44,7 +44,7 @@ def described(tool: AnyTool, cap: int | None) -> types.Tool:
     )
 
 
-def answered(result: Result, caller: Caller, cap: int | None) -> Json:
+def answered(result: Result, caller: McpCaller, cap: int | None) -> Json:
     """The upstream's own answer if it is what the result tells, and within the cap."""
     answer = caller.answer if result.status in ("ok", "error") else None
     caller.answer = None  # it may be huge, and only the collector frees a caller

@@ -25,8 +25,8 @@ from toolsched.core.errors import ConfigError
 from toolsched.gateway.attribution import OpenCalls
 from toolsched.gateway.caller import (
     LOG_LEVELS,
-    Caller,
     Json,
+    McpCaller,
     Raw,
     current_caller,
     unknown_state,
@@ -182,7 +182,7 @@ class Upstream(Connection):
             return {"resultType": "complete", "content": [_ASKS]}  # for the log and the UI
         return answer
 
-    async def _as_from(self, caller: Caller, message: Any) -> Any:
+    async def _as_from(self, caller: McpCaller, message: Any) -> Any:
         """The request, with what the client attached to its own."""
         assert self._live
         own = caller.params if caller.is_direct else {}
@@ -208,7 +208,7 @@ class Upstream(Connection):
             self._log_level = level
             await _set(client, "logging/setLevel", {"level": level})
 
-    async def _ask_for(self, caller: Caller, message: Any, send: Send) -> Json:
+    async def _ask_for(self, caller: McpCaller, message: Any, send: Send) -> Json:
         """A modern client takes a modern server's questions as they are. Any other is asked."""
         retry = message
         for _ in range(_MOST_ROUNDS):
