@@ -16,6 +16,7 @@ from toolsched.core.calls import Call, Reply, Request, Result
 from toolsched.core.errors import PlanError, ToolschedError
 from toolsched.core.graph import as_calls
 from toolsched.formats.message import Message
+from toolsched.localserver.control import sign_in_link
 from toolsched.runlog.labels import RunLabels
 from toolsched.runtime.config import ENDED, Config, Default, Options
 from toolsched.runtime.stream import Events
@@ -68,8 +69,12 @@ class Run:
 
     @property
     def url(self) -> str | None:
-        """The flow run's page in the Prefect UI, once it exists. In process there is none."""
-        return self._open_run.recorder.url
+        """The flow run's page in the Prefect UI, once it exists. In process there is none.
+
+        On the local server, the link holds the token that signs a browser in.
+        """
+        url = self._open_run.recorder.url
+        return url and sign_in_link(self._config.settings.home, url)
 
     async def execute(
         self,

@@ -18,6 +18,7 @@ from toolsched.core.errors import ConfigError
 from toolsched.core.hints import Decision
 from toolsched.core.plan import Plan, make_plan
 from toolsched.formats.offer import offer as definitions_of
+from toolsched.localserver.control import with_sign_in_link
 from toolsched.mcp.config import McpSource, read_config
 from toolsched.mcp.entry import ServerConfig
 from toolsched.run import (
@@ -304,7 +305,8 @@ class Scheduler:
 
     def approvals(self, *, scope: str | Default | None = Default.SETTING) -> list[Approval]:
         """The calls that wait for a person, oldest first: those of `scope`, or else of all."""
-        return self._approvals().open(_only(scope))
+        home = self._config.settings.home
+        return [with_sign_in_link(home, each) for each in self._approvals().open(_only(scope))]
 
     def approve(
         self, id: str, *, by: str | None = None, scope: str | Default | None = Default.SETTING

@@ -105,7 +105,7 @@ async def test_a_waiting_call_hears_of_the_uis_answer_and_logs_it(till, api):
         assert (await running)[0].output == "Skipped: a person denied the call: Too much."
     logged = scheduler.replay(run.id).calls[0].approval
     assert (logged["decision"], logged["via"]) == ("denied", "ui")
-    assert any(approval.url in line["message"] for line in api.logs(run.id))
+    assert any(form_id(approval) in line["message"] for line in api.logs(run.id))
 
 
 def test_cancelling_the_form_denies_the_call(till, api):

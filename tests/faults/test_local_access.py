@@ -1,6 +1,7 @@
 """The local server is its user's alone."""
 
 import json
+import logging
 
 import httpx
 import pytest
@@ -8,8 +9,10 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from tests.support.batches import calls
+from tests.support.prefect_api import holding
 from tests.support.programs import toolsched
 from toolsched import Scheduler, tool
+from toolsched.core.calls import approvals_of
 from toolsched.localserver import control, credentials
 
 
@@ -63,6 +66,35 @@ def test_the_cookie_that_other_ports_get_too_opens_no_data(origin, home, spill_u
         assert "<title>Prefect" in browser.get("/v2/runs").text
         assert browser.post("/api/flow_runs/filter").status_code == 401
         assert browser.get(spill_urls[0].partition("?")[0]).status_code == 401
+
+
+def test_a_spills_link_opens_that_spill_and_no_other(spill_urls):
+    assert httpx.get(spill_urls[0]).text.startswith("private")
+    other, key = spill_urls[1].partition("?")[0], httpx.URL(spill_urls[0]).params["key"]
+    assert httpx.get(other, params={"key": key}).status_code == 401
+
+
+def test_the_user_is_handed_the_token_and_no_log_store_or_model_is(api, home, caplog):
+    caplog.set_level(logging.DEBUG, "toolsched")
+    caplog.set_level(logging.DEBUG, "httpx")
+    tools = [
+        tool(lambda: "x" * 60_000, name="big"),
+        tool(lambda: 1, name="pay", needs_approval=True),
+    ]
+    scheduler, token = Scheduler(tools, approval_wait=0), credentials.read(home)
+    with scheduler.open() as run:
+        big, pay = scheduler.execute(calls("big", "pay"), batch_id="turn")
+    api.task_runs(run.id, 1)
+    (pending,) = approvals_of([pay])
+    (listed,) = [each for each in scheduler.approvals() if each.id == pending.id]
+    printed = [toolsched("show", run.id).stdout, toolsched("approvals").stdout]
+    scheduler.deny(listed.id)
+
+    assert all(token in each for each in [run.url, pending.url, listed.url, *printed])
+    told = f"{caplog.text} {pending!r} {pending.model_dump_json()} {big.model_dump_json()}"
+    assert token not in told
+    assert holding(token, home) == ["token"]
+    assert holding(httpx.URL(big.spill.url).params["key"], home) == []
 
 
 def test_other_origins_are_refused_even_with_the_credentials(api, origin):

@@ -60,7 +60,7 @@ def test_all_names_the_run_that_holds_a_scope(server, scope):
     (ours,) = [each for each in json.loads(listed) if each["scope"] == scope]
     assert (ours["exclusive"]["held"], ours["leases"]) == (1, 1)
     assert ours["runs"] == [
-        {"id": run.id, "name": "migration", "url": run.url, "calls": ["look 0"]}
+        {"id": run.id, "name": "migration", "url": run.url.partition("?")[0], "calls": ["look 0"]}
     ]
 
 

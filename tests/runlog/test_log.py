@@ -32,7 +32,11 @@ def test_each_started_call_has_one_start_and_one_settle_and_others_only_settle(s
     path = home / "runs" / f"{run.id}.jsonl"
     first, *events, last = map(json.loads, path.read_bytes().splitlines())
 
-    assert (first["v"], first["event"], first["url"]) == (1, "run", run.url)
+    assert (first["v"], first["event"], first["url"]) == (
+        1,
+        "run",
+        run.url and run.url.partition("?")[0],
+    )
     assert (last["event"], last["counts"]) == ("end", Counter(each.status for each in results))
     by_call = [[each["event"] for each in events if each["id"] == id_] for id_ in "0123"]
     assert by_call == [["start", "settle"], ["settle"], ["start", "settle"], ["settle"]]

@@ -67,7 +67,7 @@ def test_what_a_shaper_removes_reaches_the_model_but_neither_the_log_nor_the_ui(
     log = (home / "runs" / f"{run.id}.jsonl").read_text("utf-8")
     kept = json.dumps([log, api.artifacts(run.id), api.logs(run.id), api.task_runs(run.id, 4)])
     assert SECRET not in kept
-    assert results[1].spill.url.rpartition("/")[2] not in kept
+    assert results[1].spill.locator.rpartition("/")[2] not in kept
     (artifact,) = [each["data"] for each in api.artifacts(run.id) if each["task_run_id"]]
     assert api.get(artifact.partition("(<")[2].partition(">)")[0]).text == "*** " * 1000
 

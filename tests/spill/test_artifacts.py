@@ -38,7 +38,8 @@ def test_the_summary_says_how_each_call_ended_and_why_it_waited(api):
 
     assert re.fullmatch(r"\[`change 2`\]\(<http://.*/v2/runs/task-run/[\w-]+>\)", call)
     assert (result, error) == ("✗ error", "`ValueError`")
-    assert last[1:3] == [f"✓ ok [98.9 KB](<{results[3].spill.url}>)", "parallel: read-only"]
+    link = results[3].spill.url.partition("?")[0]
+    assert last[1:3] == [f"✓ ok [98.9 KB](<{link}>)", "parallel: read-only"]
     assert re.fullmatch(r"[\d.]+ m?s: `'2' \(change\) is ahead of it`", last[4])
     assert re.findall(r"n(\d) --> n(\d)", graph) == [("1", "3"), ("2", "3"), ("3", "4")]
 

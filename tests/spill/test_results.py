@@ -61,7 +61,7 @@ def test_the_value_is_whole_while_the_model_the_log_and_prefect_get_a_preview(ma
     artifacts = {each["key"]: each for each in api.artifacts(run.id)}
     assert set(artifacts) == {"spill-repeat-0", "arguments-length-1", "toolsched-summary"}
     assert artifacts["spill-repeat-0"]["task_run_id"] == api.task_runs(run.id, 2)["repeat 0"]["id"]
-    assert big.spill.url in artifacts["spill-repeat-0"]["data"]
+    assert big.spill.url.partition("?")[0] in artifacts["spill-repeat-0"]["data"]
     assert len(json.dumps(artifacts)) < 10 * CAP
 
 

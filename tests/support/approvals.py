@@ -5,6 +5,7 @@ import uuid
 
 from tests.support.waiting import eventually
 from toolsched import Scheduler, SpillPolicy, tool
+from toolsched.values.text import without_token
 
 
 class Till:
@@ -65,7 +66,7 @@ def streamed(whole):
 
 
 def form_id(approval):
-    return approval.url.rpartition("/")[2]
+    return without_token(approval.url).rpartition("/")[2]
 
 
 def in_the_ui(api, approval, **fields):

@@ -17,6 +17,7 @@ from toolsched.cli.flags import Flag
 from toolsched.cli.terminal import complain, emit_json, err, say
 from toolsched.core.approvals import Approval, as_text
 from toolsched.core.errors import ToolschedError
+from toolsched.localserver.control import sign_in_link
 from toolsched.runtime.config import Config
 from toolsched.settings import load_settings
 from toolsched.spill.store import Store
@@ -42,7 +43,8 @@ def approvals(*, scope: str | None = None, json: Flag = False) -> None:
         return emit_json([each.model_dump(mode="json") for each in found])
     for each in found:
         say(f"{each.id}, asked {each.asked.astimezone():%Y-%m-%d %H:%M:%S}")
-        say(_indented(each) + (f"\n  Form:   {each.url}\n" if each.url else "\n"))
+        form = each.url and sign_in_link(load_settings().home, each.url)
+        say(_indented(each) + (f"\n  Form:   {form}\n" if form else "\n"))
     how = "Answer with `toolsched approve ID` or `toolsched deny ID --reason TEXT`."
     return say(how if found else "No call waits for approval.")
 

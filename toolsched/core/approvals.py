@@ -4,7 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_serializer
+
+from toolsched.values.text import without_token
 
 LONGEST_REASON = 2000
 
@@ -30,7 +32,12 @@ class Approval(BaseModel):
     reason: str
     asked: AwareDatetime
     cut: str | None = Field(default=None, description="If `arguments` are cut, where the rest is.")
-    url: str | None = Field(default=None, description="Its form in the Prefect UI.")
+    url: str | None = Field(default=None, repr=False, description="Its form in the Prefect UI.")
+
+    @field_serializer("url")
+    def _url_without_token(self, url: str | None) -> str | None:
+        """An approval's JSON ends up in stores, logs and other people's browsers."""
+        return url and without_token(url)
 
 
 def as_text(approval: Approval) -> str:

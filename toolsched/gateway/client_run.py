@@ -15,7 +15,7 @@ from toolsched.core.errors import RunCancelled, ToolschedError
 from toolsched.gateway.caller import Json, is_wanted
 from toolsched.run import Run
 from toolsched.scheduler import Scheduler
-from toolsched.values.text import describe
+from toolsched.values.text import describe, without_token
 
 logger = logging.getLogger("toolsched")
 
@@ -42,7 +42,7 @@ class _HeldRun:
             async with run:
                 self.opened.set_result(run)
                 if run.url:
-                    logger.warning("A client's calls are at %s", run.url)
+                    logger.warning("A client's calls are at %s", without_token(run.url))
                 await self._is_over.wait()
         except Exception as error:
             logger.warning("A client's run failed: %s", describe(error))

@@ -12,13 +12,14 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel
 
+from toolsched.core.approvals import Approval
 from toolsched.core.errors import ServerError
 from toolsched.localserver import credentials
 from toolsched.processes import ProcessIdentity
 from toolsched.settings import Settings
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.store import Store
-from toolsched.values.text import printable
+from toolsched.values.text import printable, without_token
 
 logger = logging.getLogger("toolsched")
 
@@ -77,14 +78,24 @@ def is_at(home: Path, api_url: str) -> bool:
     return bool(server and server.api_url == api_url.rstrip("/") and server.process())
 
 
+def token_for(home: Path, url: str) -> str | None:
+    """The token that a link needs, if it leads to the local server."""
+    server = last_known(home)
+    return credentials.read(home) if server and url.startswith(f"{server.url}/") else None
+
+
 def sign_in_link(home: Path, url: str) -> str:
     """A link to the local server's UI, with the token that opens it. Other links stay as they are.
 
     It is for the user's eyes: never store it, log it or show it to a model.
     """
-    server, token = last_known(home), credentials.read(home)
-    is_local = server and url.startswith(f"{server.url}/") and "?" not in url
-    return f"{url}?token={token}" if is_local and token else url
+    token = token_for(home, url)
+    return f"{without_token(url)}?token={token}" if token else url
+
+
+def with_sign_in_link(home: Path, approval: Approval) -> Approval:
+    """An approval as the user is given it."""
+    return approval.model_copy(update={"url": approval.url and sign_in_link(home, approval.url)})
 
 
 def ensure(settings: Settings) -> LocalServer:

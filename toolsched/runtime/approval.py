@@ -16,6 +16,7 @@ from typing import Any
 from toolsched.core.approvals import Approval, Ask
 from toolsched.core.calls import Outcome
 from toolsched.core.errors import StoreError
+from toolsched.localserver.control import with_sign_in_link
 from toolsched.runlog.entry import Cause
 from toolsched.runlog.log import now
 from toolsched.runtime.batch import Batch
@@ -144,7 +145,8 @@ class CallApproval:
                 await wait_shielded(self._approvals.soon(self._withdraw, _too_late(seconds)))
                 return
             if not is_answered:
-                with self._batch.parked(job, Outcome.pending(approval)):
+                shown = with_sign_in_link(setup.config.settings.home, approval)
+                with self._batch.parked(job, Outcome.pending(shown)):
                     if job.outcome:
                         raise Refused(job.outcome)
                     await wait_done(answer)

@@ -10,6 +10,7 @@ from typing import Any
 
 from toolsched.core.calls import Reply, Request, Result
 from toolsched.core.errors import PlanError, RunCancelled, ToolschedError
+from toolsched.localserver.control import token_for
 from toolsched.runlog.labels import RunLabels
 from toolsched.runlog.log import LogWriter
 from toolsched.runlog.results import ResultWriter
@@ -24,6 +25,7 @@ from toolsched.runtime.stages import carry
 from toolsched.runtime.stream import Events, MessageStream
 from toolsched.runtime.wait_budget import WaitBudget
 from toolsched.runtime.work import Work
+from toolsched.spill.links import Viewer
 from toolsched.spill.spiller import Spiller
 from toolsched.threads import run_in_thread, run_shielded, wait_done
 from toolsched.tools.caller import current_caller
@@ -60,10 +62,11 @@ class OpenRun:
         about = {"name": labels.name, "tags": labels.tags, "metadata": labels.metadata}
         log.begin(id=run_id, scope=scope, **where, **about)
 
-        def viewer_url() -> str | None:
-            return config.settings.spill.viewer_url or recorder.viewer_url(config.store)
+        def viewer() -> Viewer | None:
+            url = config.settings.spill.viewer_url or recorder.viewer_url(config.store)
+            return Viewer(url, token_for(config.settings.home, url)) if url else None
 
-        spiller = Spiller(config.store, run_id, viewer_url, warn)
+        spiller = Spiller(config.store, run_id, viewer, warn)
         self._writer = ResultWriter(run_id, log, spiller, config.shapers, recorder)
         recorder.cancelled.add_done_callback(lambda _: self._cancel_batches())
 

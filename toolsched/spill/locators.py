@@ -48,9 +48,9 @@ def longest(root: str) -> str:
 
 
 def split(locator: str) -> tuple[str, str] | None:
-    """The root and the name in a locator, if it has the form of one."""
+    """The root and the name in a locator or a link, if it has the form of one."""
     root, *parts = locator.rsplit("/", 3)
-    name = "/".join(parts)
+    name = "/".join(parts).partition("?key=")[0]
     return (root, name) if NAME.fullmatch(name) else None
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from toolsched.core.calls import Spill
 from toolsched.core.errors import StoreError
 from toolsched.spill import locators
-from toolsched.spill.links import Link, link
+from toolsched.spill.links import HEAD_BYTES, Link, Viewer, link
 from toolsched.spill.preview import fits, preview
 from toolsched.spill.store import NotStored, Store, StoreTimeout
 from toolsched.values.text import digest, strict, utf8
@@ -61,7 +61,7 @@ class Spiller:
 
     store: Store
     run_id: str
-    viewer_url: Callable[[], str | None]
+    viewer: Callable[[], Viewer | None]
     warn: Callable[[str], None]
     scope: str | None = None
     turn_key: str | None = None
@@ -91,7 +91,7 @@ class Spiller:
                 name = self._name(call_id, label, sha256, binary=_is_binary(content))
                 if not (self.turn_key and self._has(name, size)):
                     self.store.write_chunks(name, _pieces(content))
-                saved = self._saved(name, size, sha256)
+                saved = self._saved(name, content, size, sha256)
                 self._shared.is_failing = False
         except StoreError as error:
             self.failed("Large results stay inline", error)
@@ -122,9 +122,10 @@ class Spiller:
         except NotStored:
             return False
 
-    def _saved(self, name: str, size: int, sha256: str) -> Saved:
-        found = link(self.store, name, self.viewer_url())
-        url = found.url if found else None
+    def _saved(self, name: str, content: str | bytes, size: int, sha256: str) -> Saved:
+        head = content[:HEAD_BYTES] if isinstance(content, bytes) else b""
+        found = link(self.store, name, head, self.viewer())
+        url = found.url_with_key if found else None
         spill = Spill(locator=self.store.locator(name), size=size, sha256=sha256, url=url)
         return Saved(spill, found)
 

@@ -123,3 +123,8 @@ def tally(statuses: Iterable[str]) -> str:
     parts = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
     total = counts.total()
     return f"{total:,} call{'s' * (total != 1)}" + (f": {parts}" if parts else "")
+
+
+def without_token(url: str) -> str:
+    """A link to the local server as it may be stored, logged or sent on."""
+    return url.partition("?token=")[0]
