@@ -34,9 +34,10 @@ class Ledger:
             file.write(f"{line}\n".encode())
 
     def events(self, *kinds):
+        """Those of these kinds, or else all."""
         (self.folder / "ledger").touch()
         whole_lines = (self.folder / "ledger").read_text().split("\n")[:-1]
-        return [each for each in map(json.loads, whole_lines) if each["event"] in kinds]
+        return [e for e in map(json.loads, whole_lines) if not kinds or e["event"] in kinds]
 
     def count(self):
         counter = self.folder / "counter"
@@ -50,7 +51,7 @@ class Ledger:
 
 @dataclass(frozen=True)
 class Player:
-    """One process's share of the work. Started again, it resumes the batch that it was in."""
+    """One process's share of the work."""
 
     folder: str
     name: str
@@ -100,12 +101,11 @@ class Player:
             return key
 
         scheduler = Scheduler([look, write], scope=ledger.folder.name)
-        done = sum(each["who"] == self.name for each in ledger.events("answered"))
         with scheduler.open() if self.one_run else nullcontext():
             ledger.note("ready", self.name, source=toolsched.__file__)
             while not (ledger.folder / "go").exists():
                 time.sleep(0.05)
-            for batch in self.batches()[done:]:
+            for batch in self.batches():
                 ledger.note("asked", self.name)
                 results = scheduler.execute(batch, batch_id=f"{ledger.folder.name}/{batch[0].id}")
                 answers = {each.id: [each.status, each.output] for each in results}
@@ -138,7 +138,6 @@ class Audit:
     """`faults` counts what must never happen. The rest is for information."""
 
     faults: Counter = field(default_factory=Counter)
-    interrupted: int = 0
     most_at_once: int = 0
     handoffs: list[float] = field(default_factory=list)
     longest_wait: float = 0
@@ -154,33 +153,26 @@ def audit(ledger, players):
 
 def _check_overlaps(ledger, found):
     running, found.faults["overlaps"] = {}, 0
-    for each in ledger.events("begin", "end", "killed"):
+    for each in ledger.events("begin", "end"):
         if each["event"] == "begin":
             found.faults["overlaps"] += any(
                 each["exclusive"] or other["exclusive"] for other in running.values()
             )
             running[each["key"]] = each
             found.most_at_once = max(found.most_at_once, len(running))
-        elif each["event"] == "end":
-            running.pop(each["key"], None)
         else:
-            running = {key: call for key, call in running.items() if call["who"] != each["who"]}
+            del running[each["key"]]
 
 
 def _check_answers(ledger, players, found):
-    """A call is lost unless it ran and got its own answer, or is the one write that a kill cut."""
+    """A call is lost unless it ran and got its own answer."""
     answers = {k: v for each in ledger.events("answered") for k, v in each["answers"].items()}
     ended = {each["key"]: each["exclusive"] for each in ledger.events("end")}
-    kills = Counter(each["who"] for each in ledger.events("killed"))
     found.faults["calls lost"] = 0
     for player in players:
         for call in (call for batch in player.batches() for call in batch):
-            status, output = answers.get(call.id, [None, None])
-            if status == "interrupted" and call.name == "write" and kills[player.name]:
-                kills[player.name] -= 1
-                found.interrupted += 1
-            elif (status, output) != ("ok", call.id) or call.id not in ended:
-                found.faults["calls lost"] += 1
+            is_lost = answers.get(call.id) != ["ok", call.id] or call.id not in ended
+            found.faults["calls lost"] += is_lost
     writes = Counter(each["key"] for each in ledger.events("begin") if each["exclusive"])
     found.faults["writes repeated"] = writes.total() - len(writes)
     found.faults["updates lost"] = max(0, sum(ended.values()) - ledger.count())
