@@ -4,6 +4,7 @@ import asyncio
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support.approvals import Till, message, streamed
 from tests.support.batches import PATIENCE, calls, happens, statuses, values
 from tests.support.stores import files_in
 from toolsched import ConfigError, IdempotencyKey, Scheduler, SpillPolicy, TurnError, tool
+from toolsched.core.errors import StoreError
 from toolsched.spill.store import Store
 from toolsched.turns import owner, turn
 
@@ -65,6 +67,42 @@ async def test_a_second_delivery_joins_the_first(shop, backend, has_looked):
     assert statuses((await second).results) == ["ok", "ok"]
     assert (await first).messages == (await second).messages
     assert shop.ran == ["refund", "email"]
+
+
+async def test_a_second_delivery_gives_the_firsts_errors_too(shop, has_looked):
+    @tool(read_only=True)
+    def receipt():
+        return shop.ran[0]  # fails until the refund has run
+
+    def send():
+        scheduler = Scheduler([receipt, shop.refund], spill=shop.store)
+        return asyncio.create_task(scheduler.aexecute(calls("receipt", "refund"), batch_id="turn"))
+
+    first = send()
+    await happens(shop.has_begun)
+    second = send()
+    await happens(has_looked)
+    shop.may_end.set()
+    assert statuses(await first) == statuses(await second) == ["error", "ok"]
+
+
+async def test_an_outage_of_the_store_ends_no_wait_and_is_no_death(shop, has_looked, monkeypatch):
+    first, second = await shop.begin(), shop.send()
+    await happens(has_looked)
+    looks, is_back, names = count(), threading.Event(), Store.names
+
+    def away_once(store, folder):
+        if not (look := next(looks)):
+            monkeypatch.setattr(turn, "is_gone", lambda *_: True)  # as no heartbeat got through
+            raise StoreError("away")
+        if look > 1:
+            is_back.set()
+        return names(store, folder)
+
+    monkeypatch.setattr(Store, "names", away_once)
+    await happens(is_back)
+    shop.may_end.set()
+    assert statuses((await first).results) == statuses((await second).results) == ["ok", "ok"]
 
 
 async def test_a_second_delivery_that_cannot_wait_says_who_has_the_turn(shop):
@@ -175,13 +213,13 @@ def test_a_large_result_is_stored_once_however_often_it_is_sent(tmp_path, value)
 
 def test_a_turn_that_is_asked_for_again_and_again_is_no_slower_to_read(local, scope, monkeypatch):
     till, reads, get = Till(local, scope), [], Store.get
-    monkeypatch.setattr(Store, "get", lambda self, name: reads.append(name) or get(self, name))
+    monkeypatch.setattr(Store, "get", lambda self, name: reads.append(self.root) or get(self, name))
     counts = []
     for _ in range(6):
         reads.clear()
         assert statuses(till.resume(calls("note", "refund"))) == ["ok", "pending"]
-        counts.append(len(reads))
-    assert counts[-1] == counts[1]
+        counts.append(reads.count(local.url))
+    assert counts[-1] == counts[1] > 0
 
 
 def test_a_key_is_the_same_for_every_attempt_of_a_call_and_for_no_other(local):

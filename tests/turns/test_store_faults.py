@@ -1,20 +1,27 @@
 """Whose a record is, and what it says of a write when the store fails under it."""
 
+import asyncio
 import errno
 import os
+import stat
 import threading
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import timedelta
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.batches import PATIENCE, calls, statuses
-from tests.support.s3 import unreliable
+from tests.support.s3 import BUCKET, unreliable
 from tests.support.stores import files_in, policy_for
+from tests.support.waiting import eventually
 from toolsched import Scheduler
+from toolsched.core.errors import StoreError
 from toolsched.runlog.prune import prune
 from toolsched.spill.pulse import Pulse
+from toolsched.spill.store import Store
+from toolsched.turns import turn
 
 START = "/1.json"
 
@@ -61,7 +68,7 @@ def test_a_write_runs_once_wherever_the_disk_fills(local, send, ran, monkeypatch
     files, fsync = count(), os.fsync
 
     def fills(descriptor):
-        if next(files) >= fits:
+        if stat.S_ISREG(os.fstat(descriptor).st_mode) and next(files) >= fits:
             raise OSError(errno.ENOSPC, "No space left on device")
         fsync(descriptor)
 
@@ -85,6 +92,7 @@ def at_first(times, fault, file):
 FAULTS = {
     "the reply is lost": (1, lambda forward: forward() and None),
     "the request is lost": (1, lambda forward: None),
+    "409 twice": (2, lambda forward: 409),
     "500 twice": (2, lambda forward: 500),
     "stored, yet always 504": (99, lambda forward: forward() and 504),
 }
@@ -99,6 +107,37 @@ def test_a_passing_fault_of_s3_lets_a_write_run_once(s3, send, ran, fault, file)
     with unreliable(s3.fresh(), at_first(*FAULTS[fault], file)) as faulty:
         assert send(patient(faulty)) == send(patient(faulty)) == ["ok"]
     assert ran == ["write"]
+
+
+def test_an_s3_server_that_overwrites_runs_no_write_of_a_turn(s3, send, ran, caplog):
+    def overwrite(method, path, forward):
+        if method == "PUT":
+            s3.client.delete_object(Bucket=BUCKET, Key=path.removeprefix(f"/{BUCKET}/"))
+        return forward()
+
+    with unreliable(s3.fresh(), overwrite) as careless:
+        assert (send(patient(careless)), ran) == (["skipped"], [])
+    assert "ignores If-None-Match" in caplog.text
+
+
+def test_a_turn_whose_opening_was_lost_in_an_outage_is_released_after_it(
+    local, send, ran, monkeypatch
+):
+    failures, create, sleep = count(), Store.create, asyncio.sleep
+
+    def outage(store, name, data):
+        if store.root != local.url or (failure := next(failures)) > 8:
+            return create(store, name, data)
+        if not failure:
+            create(store, name, data)
+        raise StoreError("no reply")
+
+    monkeypatch.setattr(Store, "create", outage)
+    monkeypatch.setattr(turn, "asyncio", SimpleNamespace(sleep=lambda _: sleep(0)))
+    monkeypatch.setenv("TOOLSCHED_BACKEND", "inprocess")
+    assert send(local) == ["skipped"]
+    eventually(lambda: Store(local).names("resume/v2")[0].endswith(START))
+    assert (send(local), ran) == (["ok"], ["write"])
 
 
 def test_a_write_whose_start_s3_refuses_runs_on_resume(s3, send, ran):

@@ -6,7 +6,7 @@ from typing import Any
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.pulse import patience
 
-_PASSING = (500, 502, 503, 504)
+_PASSING = (409, 500, 502, 503, 504)  # AWS gives 409 to one of two that create a file at once
 _ATTEMPTS = 5
 
 

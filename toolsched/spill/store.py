@@ -40,6 +40,7 @@ class Store:
         assert policy.url
         self.policy = policy
         self.root = policy.url
+        self.key = f"{self.root} {policy.storage_options!r}"  # never shown: it has secrets
         self.is_local = self.root.startswith("file://")
         self.is_s3 = self.root.startswith(("s3://", "s3a://"))
         if self.is_s3:
@@ -70,7 +71,7 @@ class Store:
     def create(self, name: str, data: bytes) -> bytes:
         """Make a whole file unless it exists, and return what it holds then.
 
-        Nobody sees a part of it. If this raises, the file may still appear.
+        Nobody sees a part of it, and it outlasts a power cut. If this raises, it may still appear.
         """
 
         def create(fs: Any, path: str) -> bytes:
@@ -78,8 +79,9 @@ class Store:
                 with self._draft_of(path) as (draft, file):
                     file.write(data)
                     file.flush()
-                    os.fsync(file.fileno())  # it must outlast a power cut
+                    os.fsync(file.fileno())
                     os.link(draft, path)
+                _sync_folder(draft.parent)
                 return data
             if not self.is_s3:  # many back ends take the exclusive mode, and overwrite all the same
                 if fs.exists(path):
@@ -266,6 +268,16 @@ class Store:
             kind = NotStored if isinstance(error, FileNotFoundError) else StoreError
             why = label(describe(error), 500)
             raise kind(f"the store {self.root} failed ({why})") from error
+
+
+def _sync_folder(folder: Path) -> None:
+    """A new name is on the disk only once its folder is."""
+    with suppress(OSError):  # not every system can open a folder, or sync one
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _discard(fs: Any, path: str, file: Any) -> None:

@@ -102,8 +102,7 @@ class Approvals:
     @staticmethod
     def of(store: Store, forms: Forms | None) -> "Approvals":
         """The process's one object for them, so that all who wait share its looks."""
-        key = store.root, repr(store.policy.storage_options), forms
-        return _shared.get().setdefault(key, Approvals(store, forms))
+        return _shared.get().setdefault((store.key, forms), Approvals(store, forms))
 
     # For a person.
 

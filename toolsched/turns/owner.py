@@ -99,8 +99,7 @@ class Heartbeat:
     def of(store: Store) -> "Heartbeat":
         process = _process.get()
         with process.lock:
-            key = f"{store.root} {store.policy.storage_options!r}"
-            return process.heartbeats.setdefault(key, Heartbeat(store))
+            return process.heartbeats.setdefault(store.key, Heartbeat(store))
 
     def add(self, turn: object) -> None:
         with self._lock:

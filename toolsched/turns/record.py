@@ -33,9 +33,9 @@ from toolsched.turns.owner import Owner
 from toolsched.values.text import digest, label, to_json, utf8
 
 VERSION = 3
+READERS = 8  # how many files of a turn are read at once
 
 _ENTRY = re.compile(r"resume/v\d/\w+/(\d+)\.json")
-_READERS = 8
 
 
 class Entry(BaseModel):
@@ -106,10 +106,6 @@ class TurnRecord:
             names = self._store.names(self.folder)
             number = last_number(names)
             last = self._read(number)
-            if last and last.fingerprint.rpartition(":")[2] != self._fingerprint:
-                raise PlanError(
-                    f"batch_id '{label(self._batch_id)}' was used for other calls; use a new one"
-                )
             if last and last.owner and not is_gone(last.owner, self._name(number)):
                 return last.owner
             known = last.with_calls if last else None
@@ -178,7 +174,7 @@ class TurnRecord:
         header, numbers = self._read(0), list(numbers)
         self._is_old = not header or header.v < VERSION
         self.calls, self._with_calls = earlier_versions.calls_in(self._store, names), []
-        with ThreadPoolExecutor(_READERS) as pool:
+        with ThreadPoolExecutor(READERS) as pool:
             entries = list(pool.map(self._read, numbers))
         for number, entry in zip(numbers, entries, strict=True):
             # An entry that is lost or damaged may have started any call.
@@ -188,7 +184,12 @@ class TurnRecord:
             self._with_calls += [number] * bool(changes)
 
     def _read(self, number: int) -> Entry | None:
-        return parse_entry(self._store.get(self._name(number)))
+        entry = parse_entry(self._store.get(self._name(number)))
+        if entry and entry.fingerprint.rpartition(":")[2] != self._fingerprint:
+            raise PlanError(
+                f"batch_id '{label(self._batch_id)}' was used for other calls; use a new one"
+            )
+        return entry
 
     def _name(self, number: int) -> str:
         return entry_name(self.folder, number)

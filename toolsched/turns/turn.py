@@ -9,7 +9,6 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count
 
 from toolsched.core.calls import UNKNOWN_EFFECT, Call, Outcome
 from toolsched.core.errors import (
@@ -22,6 +21,7 @@ from toolsched.core.errors import (
 )
 from toolsched.spill.store import Store
 from toolsched.threads import (
+    PerProcess,
     new_future,
     run_in_background,
     run_in_thread,
@@ -31,15 +31,18 @@ from toolsched.threads import (
     wait_shielded,
 )
 from toolsched.turns.call_state import AskedApproval, CallState, Spill, StoredOutcome
-from toolsched.turns.owner import Heartbeat, is_gone, this_process
-from toolsched.turns.record import TurnRecord, turn_key
+from toolsched.turns.owner import SILENCE_SECONDS, Heartbeat, Owner, is_gone, this_process
+from toolsched.turns.record import READERS, TurnRecord, turn_key
 from toolsched.turns.registry import Registry, store_id
+from toolsched.turns.store_check import check_exclusive
 from toolsched.values.text import label
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
-_READERS = 8
-_TRIES_IF_NEVER_OURS = 4
 _UNSTORED = "the call is not repeatable, and its start could not be stored"
+
+# A turn that the store failed to open may be ours all the same, if only the reply was lost. That
+# befalls the first turns of an outage, so only so many keep trying to release it.
+_unopened = PerProcess(partial(threading.Semaphore, 100))
 
 
 class Turn:
@@ -99,14 +102,16 @@ class Turn:
         """
         recalled: dict[int, Outcome] = {}
         try:
-            await self._acquire(calls, timeout, cancelled)
+            if self._store.is_s3:
+                await run_in_thread(check_exclusive, self._store)
+            has_joined = await self._acquire(calls, timeout, cancelled)
         except StoreError as error:
             self._note(error)
         else:
             self._is_ours = True
             self._heartbeat.add(self)
             if self._record.calls:
-                recalled = await run_in_thread(self._recall, repeatable)
+                recalled = await run_in_thread(self._recall, repeatable, has_joined)
         self._unended, self.is_open = set(range(len(calls))) - recalled.keys(), True
         return recalled
 
@@ -184,10 +189,26 @@ class Turn:
         releasing.add_done_callback(lambda _: self._heartbeat.discard(self))
         return None
 
-    async def _acquire(self, calls: Sequence[Call], timeout: float, stop: Future[None]) -> None:
-        attempt = partial(start_thread, self._record.acquire, calls, partial(is_gone, self._store))
-        began, pause, is_told = time.monotonic(), _FIRST_PAUSE, False
-        while owner := await shielded(attempt()):
+    async def _acquire(self, calls: Sequence[Call], timeout: float, stop: Future[None]) -> bool:
+        """Take the turn, and say whether that meant waiting for another delivery."""
+        began = trusted_from = time.monotonic()
+        owner, pause, is_told = None, _FIRST_PAUSE, False
+
+        def has_died(owner: Owner, last_entry: str) -> bool:
+            return time.monotonic() >= trusted_from and is_gone(self._store, owner, last_entry)
+
+        while True:
+            try:
+                found = await shielded(start_thread(self._record.acquire, calls, has_died))
+            except StoreError:
+                if not owner:
+                    raise
+                # A store that is away takes no heartbeat either, so the owner's silence is no sign.
+                trusted_from = time.monotonic() + SILENCE_SECONDS
+            else:
+                if not found:
+                    return owner is not None
+                owner = found
             waited, what = time.monotonic() - began, f"the turn '{label(self.batch_id)}'"
             if waited >= timeout or await wait_done(stop, min(pause, timeout - waited)):
                 raise TurnError(
@@ -198,12 +219,16 @@ class Turn:
                 self._warn(f"Waiting for {what}, which {owner} is running.")
             pause = min(1.3 * pause, _LONGEST_PAUSE)
 
-    def _recall(self, repeatable: Sequence[bool | None]) -> dict[int, Outcome]:
+    def _recall(self, repeatable: Sequence[bool | None], has_joined: bool) -> dict[int, Outcome]:
         def recall(at: int) -> Outcome | None:
-            return self._record.state(at).recall(repeatable[at], self._store.read_whole)
+            state, read = self._record.state(at), self._store.read_whole
+            # To join a delivery is to give its results, so not even a failed call is tried again.
+            if has_joined and state.outcome:
+                return state.outcome.load(read)
+            return state.recall(repeatable[at], read)
 
         known = list(self._record.calls)
-        with ThreadPoolExecutor(_READERS) as pool:
+        with ThreadPoolExecutor(READERS) as pool:
             found = zip(known, pool.map(recall, known), strict=True)
             return {at: outcome for at, outcome in found if outcome}
 
@@ -234,10 +259,14 @@ class Turn:
         for each in self._stragglers:
             await wait_done(each)
         self._is_over = True
-        for tries in count() if self._is_ours else range(_TRIES_IF_NEVER_OURS):
-            if not self._record.may_be_ours or await self._save():
-                return
-            await asyncio.sleep(min(2**tries, 30))
+        if not (self._is_ours or _unopened.get().acquire(blocking=False)):
+            return
+        pause = 1
+        while self._record.may_be_ours and not await self._save():
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 30)
+        if not self._is_ours:
+            _unopened.get().release()
 
     async def _save(self) -> bool:
         """Commit the record, and say whether that worked. Calls that ask meanwhile share one."""
