@@ -150,7 +150,10 @@ class Approvals:
             raise unknown
         offer = withdrawal("it had expired") if question.has_expired else answer
         if stored or self.store.answer(id_):
-            standing = self._settle(question, form, offer)
+            try:
+                standing = self._settle(question, form, offer)
+            except ServerError:  # the form gets it at the next look
+                standing = self._settle(question, None, offer)
         else:  # it was asked with another store, whose process will take the answer from the form
             standing = self._forms.fill(form, offer) if self._forms and form else None
         if not standing:

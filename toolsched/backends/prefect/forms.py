@@ -101,7 +101,10 @@ class PausedRuns:
             decision = "approve" if answer.decision == "approved" else "deny"
             whole = json.dumps(answer.model_dump(mode="json"))
             body = {"run_input": {"decision": decision, "answer": whole}}
-            if self.server.ask("POST", f"{path}/resume", body).json()["status"] == "ACCEPT":
+            # On PostgreSQL, the later of two answers that come at once gets a conflict.
+            lost = [HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND]
+            resumed = self.server.ask("POST", f"{path}/resume", body, expect=lost)
+            if resumed.is_success and resumed.json()["status"] == "ACCEPT":
                 return answer
         elif form.is_open:
             return None
