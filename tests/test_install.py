@@ -84,7 +84,8 @@ def test_an_installed_copy_runs_bare_and_with_all_extras(packages, source, inpro
     assert result["value"].startswith(str(venv))
     assert list(venv.glob("lib/*/site-packages/toolsched/py.typed"))
     assert "pydantic-monty" in advised(*batch, "--code-mode")
-    assert "mcp<3" in advised(*batch, "--mcp", "servers.json")
+    for command in ([*batch, "--mcp", "servers.json"], ["serve"], ["login", "s"]):
+        assert "mcp<3" in advised(*command)
     assert "s3fs" in advised(*batch, TOOLSCHED_SPILL__URL="s3://bucket")
 
     install("toolsched[all]")

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from tests.support.batches import calls, values
-from toolsched import ConfigError, Scheduler
+from toolsched import ConfigError, Scheduler, SpillPolicy
+from toolsched.settings import load_settings
 
 pytestmark = pytest.mark.usefixtures("inprocess")
 
@@ -33,6 +34,28 @@ def test_a_named_file_that_is_missing_or_wrong_is_named(tmp_path, content):
         (tmp_path / "mine.toml").write_text(content)
     with pytest.raises(ConfigError, match=r"mine\.toml"):
         Scheduler([], settings_file="mine.toml")
+
+
+@pytest.mark.parametrize("word", ["none", "None"])
+def test_a_word_stands_for_none_in_a_file_or_a_variable_but_not_in_python(
+    tmp_path, monkeypatch, word
+):
+    scheduler = Scheduler([], scope=word)
+    for options in ({}, {"scope": word}):
+        with scheduler.open(**options) as run:
+            pass
+        assert scheduler.replay(run.id).scope == word
+    with pytest.raises(ValueError, match="max_inline_bytes"):
+        SpillPolicy(max_inline_bytes=word)
+
+    monkeypatch.delenv("TOOLSCHED_SCOPE")
+    (tmp_path / "toolsched.toml").write_text(f'scope = "{word}"\nspill.max_inline_bytes = "{word}"')
+    from_file = load_settings()
+    monkeypatch.setenv("TOOLSCHED_SCOPE", word)
+    monkeypatch.setenv("TOOLSCHED_SPILL__MAX_INLINE_BYTES", word)
+    for settings in (from_file, load_settings(None)):
+        assert (settings.scope, settings.spill.max_inline_bytes) == (None, None)
+    assert load_settings(scope=word).scope == word
 
 
 @pytest.mark.parametrize(

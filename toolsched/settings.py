@@ -1,5 +1,6 @@
 """Settings: arguments first, then `TOOLSCHED_*` variables, then `toolsched.toml`."""
 
+import os
 import tomllib
 from contextvars import ContextVar
 from pathlib import Path
@@ -29,12 +30,27 @@ from pydantic_settings import (
 
 from toolsched.core.errors import ConfigError
 from toolsched.mcp.overrides import ServerOverride
-from toolsched.spill.policy import OrNone, SpillPolicy
+from toolsched.spill.policy import SpillPolicy
 from toolsched.tools.code.program import CodeLimits
 from toolsched.values.text import problems, unseen_space
 
 FILE = Path("toolsched.toml")
+FILE_VARIABLE = "TOOLSCHED_SETTINGS_FILE"
 DEFAULT_CONCURRENCY = 10
+
+
+def or_none(text: Any) -> Any:
+    """TOML, variables and flags have no `None`, so there a word stands for it. Not so in Python."""
+    return None if text in ("none", "None") else text
+
+
+def _with_nones(found: dict[str, Any]) -> dict[str, Any]:
+    """What a file or the variables give, with `None` where a setting takes it."""
+    spill = found.get("spill")
+    for table, key in [(found, "scope"), (spill, "max_inline_bytes"), (spill, "max_batch_bytes")]:
+        if isinstance(table, dict) and key in table:
+            table[key] = or_none(table[key])
+    return found
 
 
 def _split(value: Any) -> Any:
@@ -52,7 +68,7 @@ def _fits_in_a_tag(scope: str | None) -> str | None:
     return scope
 
 
-Scope = Annotated[str | None, OrNone, AfterValidator(_fits_in_a_tag)]
+Scope = Annotated[str | None, AfterValidator(_fits_in_a_tag)]
 _SCOPE: TypeAdapter[str | None] = TypeAdapter(Scope)
 _Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 
@@ -127,7 +143,8 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, env_settings, InitSettingsSource(settings_cls, _from_file.get())
+        written = env_settings(), _from_file.get()
+        return init_settings, *(InitSettingsSource(settings_cls, _with_nones(w)) for w in written)
 
 
 _from_file: ContextVar[dict[str, Any]] = ContextVar("toolsched settings file")
@@ -160,7 +177,15 @@ def _anchored(found: dict[str, Any], folder: Path) -> dict[str, Any]:
     return found
 
 
+def default_file() -> Path | None:
+    """The file that `--settings` or its variable names, or else `FILE`, of the current folder."""
+    if not (named := os.environ.get(FILE_VARIABLE)):
+        return FILE
+    return Path(named).expanduser() if or_none(named) else None
+
+
 def load_settings(file: Path | None = FILE, /, **arguments: Any) -> Settings:
+    file = default_file() if file is FILE else file
     token = _from_file.set(read_file(file) if file else {})
     try:
         return Settings(**arguments)

@@ -4,16 +4,22 @@ import logging
 import os
 import sys
 from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, Parameter
 
 from toolsched.cli import approvals, batches, gateway, history, limits, login, spill, up
 from toolsched.cli.terminal import Notes, complain
-from toolsched.core.errors import ToolschedError
+from toolsched.core.errors import ConfigError, ToolschedError
+from toolsched.settings import FILE_VARIABLE, or_none
 
 app = App(
     name="toolsched",
     version=lambda: version("toolsched"),
+    exit_on_error=False,
+    print_error=False,
+    result_action="return_value",
     help="""Run a language model's tool calls on Prefect, as fast as is safe.
 
 Mark functions in a module with `@tool`, and write a batch or save an assistant message. Then:
@@ -47,11 +53,27 @@ spills.command(spill.prune)
 spills.command(spill.serve)
 
 
+@app.meta.default
+def _with_settings(
+    *command: Annotated[str, Parameter(show=False, allow_leading_hyphen=True)],
+    settings: Annotated[
+        str | None,
+        Parameter(help="A file in place of the current folder's `toolsched.toml`, or `none`."),
+    ] = None,
+) -> Any:
+    if settings == "":  # as from an unset variable
+        raise ConfigError("--settings takes a file, or `none`")
+    if settings:  # as a variable, it also reaches the processes that the command starts
+        path = or_none(settings) and Path(settings).expanduser().absolute()
+        os.environ[FILE_VARIABLE] = str(path or "none")
+    return app(command)
+
+
 def main() -> None:
     logging.getLogger("toolsched").addHandler(Notes())
     logging.getLogger("toolsched").propagate = False
     try:
-        sys.exit(app(exit_on_error=False, print_error=False, result_action="return_value"))
+        sys.exit(app.meta(sys.argv[1:]))
     except (CycloptsError, ToolschedError) as error:
         complain(str(error))
         sys.exit(2)

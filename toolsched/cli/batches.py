@@ -10,7 +10,7 @@ from cyclopts import Parameter
 from toolsched import formats
 from toolsched.batchfile import calls_in, read_document
 from toolsched.cli.approvals import asking_at_the_terminal
-from toolsched.cli.flags import PLAIN, Flag, Several
+from toolsched.cli.flags import PLAIN, Flag, Several, scope_option
 from toolsched.cli.terminal import (
     complain,
     emit,
@@ -30,7 +30,7 @@ from toolsched.core.plan import Plan
 from toolsched.formats.common import field as member
 from toolsched.runtime.work import Work
 from toolsched.scheduler import Scheduler, plan_of, work_of
-from toolsched.settings import load_settings
+from toolsched.settings import FILE, default_file, load_settings
 from toolsched.tools.loading import load_tools
 from toolsched.tools.toolbox import CLAIMED
 from toolsched.values.diagram import mermaid as flowchart
@@ -54,6 +54,8 @@ class Choices:
     """Follow `$from` in a provider message, as in a batch."""
 
     def scheduler(self, **hooks: Any) -> Scheduler:
+        if (file := default_file()) is not FILE:  # a file that is named may start MCP servers
+            hooks["settings_file"] = file
         return Scheduler(
             load_tools(self.tools) if self.tools else None,
             mcp=self.mcp,
@@ -107,7 +109,7 @@ def run(
         raise ConfigError("--reply answers a provider's message, and this is a batch; use --json")
 
     display = Display(len(work.requests))
-    where: dict[str, Any] = {"scope": scope} if scope else {}
+    where = scope_option(scope)
     with (
         stdout_kept_clean(),
         closing(choices.scheduler(approval_wait=approval_wait, **display.hooks)) as scheduler,

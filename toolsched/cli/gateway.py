@@ -1,14 +1,17 @@
 """The command `serve`."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from toolsched.cli.flags import scope_option
 from toolsched.cli.terminal import warn
 from toolsched.core.errors import ConfigError
-from toolsched.settings import FILE
+from toolsched.extras import require_extra
+from toolsched.settings import FILE, FILE_VARIABLE, default_file
 
 
 def serve(
@@ -18,7 +21,6 @@ def serve(
     code_mode: Annotated[bool | None, Parameter(negative="")] = None,
     max_concurrency: int | None = None,
     scope: str | None = None,
-    settings: str | None = None,
     http: int | None = None,
     host: str | None = None,
 ) -> None:
@@ -28,16 +30,18 @@ def serve(
 
         "toolsched": {"command": "toolsched", "args": ["serve", "--mcp", "/path/servers.json"]}
 
+    The current folder's `toolsched.toml` is read only if `--settings` names it.
+
     Args:
         mcp: A desktop client's JSON file of `mcpServers`.
         tools: A `.py` file with tools, or an installed module. Repeat it for more.
         code_mode: Offer the tool `run_code`.
         max_concurrency: The most calls of one client that run at once; 10 by default.
         scope: Share limits with the other runs of this scope; `none` shares nothing.
-        settings: A settings file. The current folder's `toolsched.toml` is read only if named.
         http: Serve streamable HTTP on this port instead, at the path `/mcp`.
         host: The address for `--http`. Any but loopback needs the setting `gateway.token`.
     """
+    require_extra("mcp", "`toolsched serve`")
     import asyncio
 
     from toolsched.gateway.launch import run_gateway
@@ -50,12 +54,13 @@ def serve(
         "tools": tools,
         "code_mode": code_mode,
         "max_concurrency": max_concurrency,
-        "scope": scope,
     }
     flags = {name: value for name, value in given.items() if value is not None}
-    file = Path(settings).expanduser() if settings and settings != "none" else None
-    if not settings and FILE.exists():
-        warn(f"{FILE.absolute()} is not read. If you trust it, name it with --settings.")
+    flags |= scope_option(scope)
+    if default_file() is FILE:
+        os.environ[FILE_VARIABLE] = "none"  # also for any scheduler that a tool makes
+        if FILE.exists():
+            warn(f"{FILE.absolute()} is not read. If you trust it, name it with --settings.")
     for handler in filter(None, [*logging.getLogger("toolsched").handlers, logging.lastResort]):
         handler.addFilter(RepeatFilter())
-    asyncio.run(run_gateway(file, flags, host or "127.0.0.1", http))
+    asyncio.run(run_gateway(default_file(), flags, host or "127.0.0.1", http))

@@ -19,7 +19,7 @@ from toolsched.localserver.control import sign_in_link
 from toolsched.runlog.query import Query, as_typed, parse_moment
 from toolsched.runlog.replay import LoggedCall, LoggedRun, LoggedStatus, short_id
 from toolsched.runlog.stats import by_tool
-from toolsched.settings import Settings, load_settings
+from toolsched.settings import Settings, load_settings, or_none
 from toolsched.values.text import duration, label, printable, size_text, tally, to_json
 
 _NOTABLE_WAIT = 0.05  # seconds
@@ -48,7 +48,7 @@ class Filters:
                 raise ConfigError(f"--metadata takes KEY=VALUE, and '{label(pair)}' has no '='")
             if metadata.setdefault(key, value) != value:
                 raise ConfigError(f"--metadata gives '{label(key)}' two values; a run has one")
-        scopes = [None if each.lower() == "none" else each for each in self.scope]
+        scopes = [or_none(each) for each in self.scope]
         since = None if self.since is None else parse_moment(self.since)
         return Query(self.status, self.tool, scopes, since, metadata)
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 
-from toolsched.cli.flags import Flag
+from toolsched.cli.flags import Flag, scope_option
 from toolsched.cli.terminal import emit_json, lines, out, say, table
 from toolsched.core.errors import ConfigError
 from toolsched.core.leases import DEFAULT_SIZES, Kind, Usage
@@ -44,8 +44,7 @@ def limits(
                 "--all only lists; to see or change one scope, use --scope without it"
             )
         return _list_scopes(json)
-    chosen: dict[str, Any] = {"scope": scope} if scope else {}
-    settings = load_settings(**chosen)
+    settings = load_settings(**scope_option(scope))
     if settings.scope is None:
         raise ConfigError("batches without a scope have no limits; name one with --scope")
     server, name = connect(settings), settings.scope

@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 from toolsched.cli.terminal import say
 from toolsched.core.errors import ConfigError
+from toolsched.extras import require_extra
 from toolsched.mcp.config import read_config
 from toolsched.settings import load_settings
 from toolsched.values.text import label
@@ -29,6 +30,7 @@ def login(
         mcp: The MCP config; by default, that of the settings.
         oauth_scope: A further OAuth scope to ask for. Repeat it for more.
     """
+    require_extra("mcp", "`toolsched login`")
     from toolsched.mcp.oauth import sign_in
 
     chosen: dict[str, Any] = {"mcp": mcp} if mcp else {}

@@ -2,15 +2,12 @@
 
 import os
 import re
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from toolsched.spill import locators
 from toolsched.spill.preview import notice_size
-
-# TOML has no null.
-OrNone = BeforeValidator(lambda value: None if value in ("none", "None") else value)
 
 
 class SpillPolicy(BaseModel):
@@ -28,8 +25,8 @@ class SpillPolicy(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
     url: str | None = None
-    max_inline_bytes: Annotated[int | None, OrNone] = 50_000
-    max_batch_bytes: Annotated[int | None, OrNone] = None
+    max_inline_bytes: int | None = 50_000
+    max_batch_bytes: int | None = None
     storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     timeout: float = Field(default=10, gt=0)
     viewer_url: str | None = Field(default=None, pattern=r"^https?://[^\s<>()]+$")
