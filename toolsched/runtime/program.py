@@ -13,7 +13,7 @@ from toolsched.runtime.batch import Batch, Setup
 from toolsched.runtime.job import Job
 
 
-class _SubCalls:
+class _BatchedCalls:
     def __init__(self, parent: Job, batch: Batch) -> None:
         self._parent = parent
         self._batch = batch
@@ -43,7 +43,7 @@ async def run_program(setup: Setup, job: Job, /, **keywords: Any) -> Any:
     assert job.traits.tool
     batch = Batch(setup)
     try:
-        return await job.traits.tool.fn(_SubCalls(job, batch), **keywords)
+        return await job.traits.tool.fn(_BatchedCalls(job, batch), **keywords)
     except asyncio.CancelledError:
         batch.cancel()
         raise
