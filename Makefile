@@ -17,6 +17,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A minute of the tests on the oldest dependencies, and on the newest Python.
 versions: lowest newest
 
 lowest newest: .venv/installed

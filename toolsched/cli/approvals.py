@@ -19,7 +19,7 @@ from toolsched.core.approvals import Approval, as_text
 from toolsched.core.errors import ToolschedError
 from toolsched.localserver.control import sign_in_link
 from toolsched.runtime.config import Config
-from toolsched.settings import load_settings
+from toolsched.settings import load_settings, or_none
 from toolsched.spill.store import Store
 from toolsched.turns.approvals import Approvals, InScope, any_scope
 from toolsched.turns.questions import Answer
@@ -83,8 +83,7 @@ def _approvals() -> Approvals:
 
 
 def _only(scope: str | None) -> InScope:
-    wanted = None if scope in ("none", "None") else scope
-    return any_scope if scope is None else lambda each: each == wanted
+    return any_scope if scope is None else lambda each: each == or_none(scope)
 
 
 def _user() -> str:
