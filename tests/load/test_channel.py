@@ -171,10 +171,10 @@ def test_a_conversation_makes_four_requests_for_a_new_scope_and_then_two(
         monkeypatch.setattr(lease_policy, name, PATIENCE)
     for most in (4, 2):
         wire.paths.clear()
-        for _ in range(3):
-            values(Scheduler([read, write]).execute(calls("read", "read", "write")))
-        assert sum("concurrency_limits" in path for path in wire.paths) == most
-        connect(load_settings()).keeper(scope).release().result()
+        with Scheduler([read, write]) as scheduler:
+            for _ in range(3):
+                values(scheduler.execute(calls("read", "read", "write")))
+            assert sum("concurrency_limits" in path for path in wire.paths) == most
         assert api.held(scope) == (0, 0)
 
 

@@ -29,6 +29,7 @@ REFUSED = (422, 423)  # more slots than the limit has; more than are free
 _MISSING = [HTTPStatus.NOT_FOUND]
 _MOST_KNOWN = 4096
 _RENEWAL_SECONDS = 5  # after which a new try is likelier to get through
+_RENEWALS_AT_ONCE = 4  # more would only contend for the lock of the server's lease storage
 _LAST_REQUEST_SECONDS = 0.2  # for the server to finish what a process asked before it died
 
 
@@ -98,6 +99,7 @@ class ScopeLimits:
         self.channel = channel
         self._exists: OrderedDict[str, bool] = OrderedDict()  # as far as known, of those used last
         self._leases: dict[str, tuple[str, Kind, UUID]] = {}  # the scope, kind and holder of each
+        self._renewing = asyncio.Semaphore(_RENEWALS_AT_ONCE)
 
     async def find(self, name: str, priority: Priority) -> ServerLimit | None:
         return await self.channel.fetch(
@@ -149,10 +151,10 @@ class ScopeLimits:
         return Grant(lease_id, size.limit if size.active else DEFAULT_SIZES[kind])
 
     async def renew(self, lease_id: str) -> bool:
-        """It waits for no other request. The server needs no database for it, so none clashes."""
+        """It waits only for other renewals. The server needs no database for it to clash in."""
         path, body = f"{LIMITS_PATH}/leases/{lease_id}/renew", {"lease_duration": LEASE_SECONDS}
         with suppress(TimeoutError):
-            async with asyncio.timeout(_RENEWAL_SECONDS):
+            async with self._renewing, asyncio.timeout(_RENEWAL_SECONDS):
                 answer = await self._ask("POST", path, body, None, expect=[HTTPStatus.GONE])
                 return answer.is_success
         raise Unreachable("the Prefect server did not renew a lease in time")
