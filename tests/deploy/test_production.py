@@ -94,7 +94,7 @@ def test_two_workers_take_turns_and_a_cancel_in_the_ui_frees_the_slot(served, sh
     assert shop.lines == ["a", "c"]
     shown = served.task_runs(first, 2)
     assert [shown[f"write {id_}"]["state_name"] for id_ in "ab"] == ["Interrupted", "Skipped"]
-    assert served.held(SCOPE) == (0, 0)
+    assert served.is_given_back(SCOPE)
 
 
 def test_a_retry_after_kill_9_resumes(served, shop):
