@@ -24,6 +24,11 @@ deployments:
         env:
           TOOLSCHED_TOOLS: examples/file_tools.py
 
+  - name: own-flow
+    entrypoint: flows/source_report.py:source_report
+    work_pool:
+      name: toolsched
+
   - name: nightly
     entrypoint: flows/prune.py:prune
     parameters:

@@ -4,6 +4,7 @@ from toolsched.core.approvals import Approval, Ask
 from toolsched.core.calls import Call, Hints, Media, Reply, Result, Spill
 from toolsched.core.errors import (
     ApprovalError,
+    CallError,
     ConfigError,
     Pending,
     PlanError,
@@ -32,6 +33,7 @@ __all__ = [
     "ApprovalError",
     "Ask",
     "Call",
+    "CallError",
     "CodeLimits",
     "ConfigError",
     "Hints",

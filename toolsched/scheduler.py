@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
@@ -47,6 +48,7 @@ from toolsched.spill.policy import SpillPolicy, check_cap
 from toolsched.spill.reader import read_spill_tool
 from toolsched.spill.store import Store
 from toolsched.threads import block_on, shielded, start_thread, stop_idle_threads
+from toolsched.threads.unfinished import Unfinished
 from toolsched.tools.caller import current_caller
 from toolsched.tools.code.program import CodeLimits, Program
 from toolsched.tools.loading import load_tools
@@ -150,6 +152,7 @@ class Scheduler:
             None if offer is None else Offer(offer, settings.read_only_tools, settings.code_limits)
         )
         self._names_scope = scope is not Default.SETTING
+        self._submitted = Unfinished()
         with ExitStack() as resources:
             source = settings.mcp if mcp is None else mcp
             if tools is not None and mcp is None and settings_file is Default.SETTING:
@@ -347,9 +350,13 @@ class Scheduler:
         return backends.find_log(self._config.settings, run_id)
 
     def close(self) -> None:
-        """Stop the MCP servers, wait a bounded time for the records, and end idle threads."""
+        """Stop the MCP servers, wait a bounded time for the records, and end idle threads.
+
+        The batches that flows have submitted end first.
+        """
         from toolsched import backends
 
+        self._submitted.finish(cancel=_is_interruption(sys.exception()))
         self._resources.close()
         backends.wait_for_records()
         stop_idle_threads()
@@ -371,8 +378,10 @@ class Scheduler:
             raise
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await shielded(start_thread(self.close))
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if _is_interruption(error):
+            self._submitted.cancel()
+        await shielded(start_thread(self.close), self._submitted.cancel)
 
     def _approvals(self) -> Approvals:
         from toolsched import backends
@@ -442,6 +451,10 @@ def _unless_only_found(source: McpSource | None) -> McpSource | None:
             "given its tools. To start them, pass settings_file='toolsched.toml'."
         )
     return trusted
+
+
+def _is_interruption(error: BaseException | None) -> bool:
+    return not isinstance(error, Exception | None)
 
 
 def _only(scope: str | Default | None) -> InScope:

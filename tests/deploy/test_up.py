@@ -57,10 +57,10 @@ def test_it_prints_a_link_that_opens_the_ui(up):
         assert "<title>Prefect" in browser.get(link.partition("?")[0]).text
 
 
-def test_three_deployments_are_made_and_none_stores_a_path(served):
+def test_four_deployments_are_made_and_none_stores_a_path(served):
     deployments = served.ask("POST", "/deployments/filter", {})
     schedules = {each["name"]: len(each["schedules"]) for each in deployments}
-    assert schedules == {"on-demand": 0, "source-index": 1, "nightly": 1}
+    assert schedules == {"on-demand": 0, "source-index": 1, "own-flow": 0, "nightly": 1}
     assert str(ROOT) not in json.dumps(deployments)
 
 

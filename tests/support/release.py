@@ -15,7 +15,13 @@ from tests.support.programs import ROOT, require
 RELEASES = {"0.1.0": "5183943", "0.2.0": "d622b39"}
 CODE = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # The code of any other page needs no server.
-ON_PREFECT = ("README.md", "docs/approvals.md", "docs/prefect.md", "docs/services.md")
+ON_PREFECT = (
+    "README.md",
+    "docs/approvals.md",
+    "docs/flows.md",
+    "docs/prefect.md",
+    "docs/services.md",
+)
 
 
 def unpack(version, folder):

@@ -2,9 +2,10 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
+from uuid import UUID
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_serializer
 
@@ -161,6 +162,22 @@ class Reply(BaseModel):
         return json.loads(json.dumps(messages, default=lambda data: b64encode(data).decode()))
 
 
+class Outside(Protocol):
+    """Ties a call to tasks outside its batch: those that it waits for, and those that await it."""
+
+    task_run_id: UUID  # the call's own, by which those tasks know it beforehand
+    upstream_ids: Sequence[UUID]
+    takes_values: bool  # whether its arguments hold placeholders for values of upstream tasks
+
+    async def wait(self) -> "list[Any] | Outcome":
+        """Those values once every upstream task has ended, or else how the call is skipped."""
+
+    def fill(self, arguments: dict[str, Any], values: list[Any]) -> dict[str, Any]:
+        """The arguments with the values in place of the placeholders."""
+
+    def answer(self, result: Result, outcome: "Outcome") -> None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """A call as a model wrote it. `fault` says why it cannot run, if it cannot.
@@ -178,6 +195,7 @@ class Request:
     skip: str | None = None  # why it is skipped, though the model wrote it well
     sequence: str | None = None  # the calls of one run in order, and end at the first failure
     is_for_code: bool = False  # the provider's code reads the result, and so gets all of it
+    outside: Outside | None = None
 
 
 @dataclass(frozen=True, slots=True)

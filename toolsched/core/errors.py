@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from toolsched.core.calls import Reply, Result, approvals_of
+from toolsched.values.text import label
 
 
 class ToolschedError(Exception):
@@ -44,6 +45,17 @@ class StreamError(ToolschedError):
     def __init__(self, message: str, reply: Reply) -> None:
         super().__init__(message)
         self.reply = reply
+
+
+class CallError(ToolschedError):
+    """Raised by the Prefect future of a call that is not `ok`. `result` is the call's."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"call '{label(self.result.id)}' ({label(self.result.name)}): {self.result.output}"
 
 
 class ToolError(ToolschedError):

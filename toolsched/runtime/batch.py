@@ -367,9 +367,9 @@ def _access_if_known(job: Job) -> Access | None:
     """What a call touches, unless that has to wait for its final arguments."""
     traits, preset = job.traits, job.preset
     if preset and preset.doubt:  # it has run before, and later writes must find it in their way
-        written = None if job.sources else job.call.arguments
+        written = None if job.takes_values else job.call.arguments
         return WRITES_ALL if traits.is_provisional else traits.access(written)
     if preset and traits.has_claims:
         return Access()
     is_by_argument = traits.has_claims or traits.is_provisional
-    return traits.access(None) if preset or job.sources or not is_by_argument else None
+    return traits.access(None) if preset or job.takes_values or not is_by_argument else None

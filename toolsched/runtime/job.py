@@ -9,7 +9,7 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from toolsched.core.approvals import Ask
-from toolsched.core.calls import Call, Outcome, Request, Result
+from toolsched.core.calls import Call, Outcome, Outside, Request, Result
 from toolsched.core.claims import Access, Key
 from toolsched.core.graph import Graph
 from toolsched.runlog.entry import LogEntry
@@ -67,6 +67,7 @@ class Job:
     position: int = 0
     needs: Sequence["Job"] = ()
     sources: Sequence["Job"] | None = None  # None where references are plain data
+    outside: Outside | None = None
     sequence: str | None = None
     previous: "Job | None" = None  # in that sequence, which must have succeeded
     upstream: Sequence[LogEntry] = ()
@@ -107,6 +108,11 @@ class Job:
     def may_write(self) -> bool:
         return not self.traits.read_only or self.traits.is_provisional
 
+    @property
+    def takes_values(self) -> bool:
+        """Whether its arguments are complete only once other calls or tasks have ended."""
+        return bool(self.sources or (self.outside and self.outside.takes_values))
+
     def conclude(self, outcome: Outcome) -> Outcome:
         """Give the call its outcome. The first stands, and ends any wait that the call is in."""
         if isinstance(self.state, Outcome):
@@ -134,7 +140,8 @@ class Job:
     def as_task(self) -> Task:
         tool, entry = self.traits.tool, self.entry
         tags = tool.tags if tool else ()
-        return Task(entry, bool(tool), entry.scope, self.traits.exclusive, tags, self.upstream)
+        upstream = self.upstream, self.outside.upstream_ids if self.outside else ()
+        return Task(entry, bool(tool), entry.scope, self.traits.exclusive, tags, *upstream)
 
     def interrupt(self) -> None:
         """Tell a call that is running to stop."""
@@ -145,7 +152,7 @@ class Job:
         self.call = self.asked = _FORGOTTEN
         self.state, self.last_words = _GONE, str
         self.preset = self.stopper = self.result = self.as_source = None
-        self.context = self.on_answer = self.previous = self.turn = None
+        self.context = self.on_answer = self.previous = self.turn = self.outside = None
 
     def _end_its_wait(self) -> None:
         if self.waiter and self.waiter is not asyncio.current_task():
@@ -176,7 +183,7 @@ def new_job(
         tool=tool.name if tool else call.name,
         parent=parent.entry if parent else None,
         spill=not request.is_for_code and (tool.spill if tool else True),
-        task_run_id=uuid4(),
+        task_run_id=request.outside.task_run_id if request.outside else uuid4(),
         spiller=spiller,
         why=traits.why,
     )
@@ -185,6 +192,7 @@ def new_job(
     job = Job(call, traits, entry, call, context, _ALL_SECRET if has_secrets else secrets_of(tool))
     job.within = parent.idempotency_key() if parent and parent.within else spiller.turn_key
     job.sequence, job.is_for_code = request.sequence, request.is_for_code
+    job.outside = request.outside
     if not tool:
         job.preset = Outcome.error(toolbox.unknown(call.name), "UnknownTool")
     elif request.fault:

@@ -23,7 +23,7 @@ from toolsched.values.references import BadArguments, Source, resolve
 from toolsched.values.text import describe, label, to_json
 
 
-def resolve_references(job: Job) -> None:
+def resolve_references(job: Job, upstream_values: list[Any]) -> None:
     """Leave `job.call` with arguments of its own, in which no reference is left."""
     values: dict[str, Source] = {}
     for source in job.sources or ():
@@ -36,6 +36,8 @@ def resolve_references(job: Job) -> None:
         values[source.entry.id] = source.as_source
     with _blaming_the_call(job):
         arguments = resolve(job.call.arguments, None if job.sources is None else values)
+        if job.outside:  # last, so that nothing in those values is taken for a reference
+            arguments = job.outside.fill(arguments, upstream_values)
         job.call = job.call.model_copy(update={"arguments": arguments})
 
 

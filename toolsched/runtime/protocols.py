@@ -29,6 +29,7 @@ class Task:
     exclusive: bool
     tags: tuple[str, ...]
     upstream: Sequence[LogEntry]
+    outside_upstream: Sequence[UUID] = ()  # task runs that are no calls of its batch
 
 
 class Recorder(Publisher, Protocol):

@@ -40,5 +40,5 @@ async def join_turn(
 def _is_repeatable(job: Job) -> bool | None:
     """`None` if it rests on arguments that are not final yet."""
     is_said = job.call.hints and job.call.hints.repeatable is not None
-    is_open = job.traits.is_provisional and not (job.sources or is_said)
+    is_open = job.traits.is_provisional and not (job.takes_values or is_said)
     return None if is_open else job.traits.repeatable

@@ -19,7 +19,7 @@ from functools import partial
 from toolsched.core.admission import Phase
 from toolsched.core.calls import Outcome, Result
 from toolsched.core.claims import Access
-from toolsched.runtime import prepare
+from toolsched.runtime import outside, prepare
 from toolsched.runtime.approval import CallApproval
 from toolsched.runtime.batch import Batch
 from toolsched.runtime.job import CANCELLED, Job, Refused, Stage
@@ -68,10 +68,13 @@ async def _up_to_start(batch: Batch, job: Job, permits: Permits, approval: CallA
     await batch.reach(job, Phase.CLEARED if job.access else Phase.DUE)
 
     answer = job.preset  # given only in its turn, for the sake of the calls that depend on it
-    if not answer:
+    if answer:
+        answer = await outside.unless_stale(batch, job, answer)
+    else:
         try:
+            values = await outside.wait_for_values(batch, job)
             batch.advance(job, Stage.RESOLVE)
-            prepare.resolve_references(job)
+            prepare.resolve_references(job, values)
             batch.advance(job, Stage.CHECK)
             await prepare.check(job, batch.setup.config)
         except Refused as refusal:
@@ -202,6 +205,8 @@ async def _record(batch: Batch, job: Job, outcome: Outcome, permits: Permits) ->
 
 def _deliver(batch: Batch, job: Job, result: Result) -> asyncio.Future[object] | None:
     job.result = result
+    if job.outside and job.outcome:
+        job.outside.answer(result, job.outcome)
     if on_result := batch.setup.config.on_result:
         try:
             returned = on_result(result)

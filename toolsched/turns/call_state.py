@@ -98,6 +98,7 @@ class CallState(BaseModel):
     started: bool = False
     outcome: StoredOutcome | None = None
     approval: AskedApproval | None = None
+    inputs: str | None = None  # a digest of the values that it took from outside its batch
 
     def recall(self, repeatable: bool | None, read: ReadSpill) -> Outcome | None:
         """The outcome to give instead of running the call. `None` stands for unknown hints."""
@@ -110,7 +111,8 @@ class CallState(BaseModel):
     def starting(self, *, repeatable: bool) -> "CallState":
         """The state from the moment that the call may take effect. Any approval is spent."""
         approval = self.approval and self.approval.model_copy(update={"is_spent": True})
-        return CallState(started=self.started or not repeatable, approval=approval)
+        started = self.started or not repeatable
+        return CallState(started=started, approval=approval, inputs=self.inputs)
 
     def in_doubt(self) -> "CallState":
         return self if self.outcome else self.starting(repeatable=False)

@@ -45,6 +45,12 @@ _UNSTORED = "the call is not repeatable, and its start could not be stored"
 _unopened = PerProcess(partial(threading.Semaphore, 100))
 
 
+def checked_batch_id(batch_id: object) -> str:
+    if not str(batch_id).strip():  # an unset variable, which would join unrelated batches
+        raise PlanError("batch_id is empty; name the batch, or leave batch_id out")
+    return str(batch_id)
+
+
 class Turn:
     """Calls are known by their position. Once the store has failed, only repeatable ones start.
 
@@ -54,9 +60,7 @@ class Turn:
     def __init__(
         self, store: Store, scope: str | None, batch_id: str, warn: Callable[[str], None]
     ) -> None:
-        self.batch_id = str(batch_id)
-        if not self.batch_id.strip():  # an unset variable, which would join unrelated batches
-            raise PlanError("batch_id is empty; name the batch, or leave batch_id out")
+        self.batch_id = checked_batch_id(batch_id)
         self.key = turn_key(scope, self.batch_id)
         self.failure: Future[ToolschedError] = new_future()
         self.is_open = False
@@ -126,6 +130,14 @@ class Turn:
             await wait_done(self._registered)
         refusal = self._registered and self._registered.result()
         return Outcome.skipped(refusal) if refusal else None
+
+    def inputs(self, position: int) -> str | None:
+        return self._record.state(position).inputs
+
+    def note_inputs(self, position: int, digest: str) -> None:
+        """It is stored with the call's start or end."""
+        state = self._record.state(position)
+        self._record.update(position, state.model_copy(update={"inputs": digest}))
 
     def approval(self, position: int) -> AskedApproval | None:
         return self._record.state(position).approval

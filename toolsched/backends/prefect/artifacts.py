@@ -54,11 +54,10 @@ class Report:
             self.log(logging.INFO, line, entry.task_run_id, key=entry.task_run_id)
 
     def spilled(self, entry: LogEntry, part: Part, saved: Saved, preview: str) -> None:
-        kind = "spill" if part == "result" else part
-        key = re.sub(r"[^a-z0-9]+", "-", f"{kind}-{entry.tool[:40]}-{entry.id[:40]}".lower())
+        key = spill_key(part, entry.tool, entry.id)
         about = f"The {part} of {code(entry.tool)}, call {code(entry.id)}"
-        markdown = _spill(part, saved, clip(preview, self._cap) if self._cap else "")
-        self._attach(key.strip("-"), markdown, about, entry.task_run_id)
+        markdown = spill_markdown(part, saved, preview, self._cap)
+        self._attach(key, markdown, about, entry.task_run_id)
 
     def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None:
         self.summary.add(entry, status, text, saved)
@@ -81,8 +80,14 @@ def _of_task(task_run_id: UUID | None) -> dict[str, str]:
     return {"task_run_id": str(task_run_id)} if task_run_id else {}
 
 
-def _spill(part: Part, saved: Saved, text: str) -> str:
-    spill, link = saved.spill, saved.link
+def spill_key(part: Part, name: str, id_: str) -> str:
+    kind = "spill" if part == "result" else part
+    return re.sub(r"[^a-z0-9]+", "-", f"{kind}-{name[:40]}-{id_[:40]}".lower()).strip("-")
+
+
+def spill_markdown(part: Part, saved: Saved, preview: str, cap: int) -> str:
+    """A spill's artifact: its link, at most `cap` bytes of its preview, and its locator."""
+    spill, link, text = saved.spill, saved.link, clip(preview, cap) if cap else ""
     size = size_text(spill.size)
     if not link:
         opening = f"**{size}.** No viewer serves this store; `toolsched spill cat` reads it."

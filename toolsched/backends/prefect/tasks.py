@@ -79,12 +79,14 @@ class Tasks:
         self, task: Task, body: _Body, tags: tuple[str, ...], shown_tags: Iterable[str]
     ) -> None:
         entry = task.entry
+        ids = task.outside_upstream[:_MOST_EDGES]
+        outside = [PrefectConcurrentFuture[Any](each, Future()) for each in ids]
         client = await self._server.task_client()
         with self._server.as_current(), clients.using(client):
             state = await engine.run_task(
                 _task(entry.tool if task.is_known else None, tags),
                 {"body": body, "is_resumed": entry.is_resumed},
-                [_future(each) for each in task.upstream[-_MOST_EDGES:]],
+                [*outside, *(_future(each) for each in task.upstream[-_MOST_EDGES:])],
                 flow=self._context,
                 task_run_id=entry.task_run_id,
                 name=call_name(entry),
