@@ -13,7 +13,7 @@ SEARCHES = {"classes": r"^\s*class ", "functions": r"^\s*(async )?def "}
 
 @task
 def find_package() -> str:
-    return min(Path().glob("*/__main__.py")).parent.name
+    return min(Path().glob("*/py.typed")).parent.name
 
 
 @task(on_completion=[spill_result()])

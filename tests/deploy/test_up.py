@@ -100,9 +100,13 @@ def test_a_schedule_fires_and_its_run_shows_tasks_and_a_spill_link(served, up, e
 def test_the_other_deployments_run_on_demand(served):
     read = {"id": "licence", "name": "read", "arguments": {"path": "LICENSE"}}
     batch = launch(served, "run-batch/on-demand", calls=[read])
-    pruning = launch(served, "prune/nightly")
+    pruning, own = launch(served, "prune/nightly"), launch(served, "source-report/own-flow")
     assert ending(served, batch) == ("Completed", "1 call: 1 ok")
     assert ending(served, pruning) == ("Completed", "Removed 0 files.")
+    assert ending(served, own)[0] == "Completed"
+    runs = {name.partition("-")[0]: run for name, run in served.task_runs(own, 4).items()}
+    assert runs.keys() == {"find_package", "grep classes", "grep functions", "write_report"}
+    assert runs["write_report"]["id"] in [each["task_run_id"] for each in served.artifacts(own)]
 
 
 def test_beside_a_configured_server_it_runs_only_a_viewer(served, exported, tmp_path):

@@ -282,7 +282,7 @@ def test_large_results_of_any_task_spill_and_keep_their_values(api, tmp_path):
         assert sync.submit(b"\xff" * 3000).result() == b"\xff" * 3000
         assert len(await rows()) == 500
         assert (sync("small"), sync(b"\xff"), sync(None)) == ("small", b"\xff", None)
-        assert list(sync(iter(TEXT))) == list(TEXT)
+        assert "".join(task(lambda: iter(TEXT), on_completion=[hook])()) == TEXT
         return runtime.flow_run.id
 
     run_id = asyncio.run(pipeline())
@@ -302,5 +302,6 @@ def test_large_results_of_any_task_spill_and_keep_their_values(api, tmp_path):
 def test_a_failing_store_fails_no_task(tmp_path, caplog):
     (tmp_path / "file").touch()
     hook = spill_result(SpillPolicy(url=tmp_path / "file"))
-    assert task(lambda: TEXT, name="alone", on_completion=[hook])() is TEXT
+    large = task(lambda: TEXT, name="large", on_completion=[hook])
+    assert flow(lambda: large(), name="pipeline")() is TEXT
     assert "Large results stay inline" in caplog.text

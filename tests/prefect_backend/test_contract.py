@@ -4,22 +4,24 @@ If an upgrade of Prefect fails one of these, mend that package before widening t
 """
 
 import inspect
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from uuid import uuid4
 
 import pytest
-from prefect import Task, flow, get_client, get_run_logger, runtime
+from prefect import Task, allow_failure, flow, get_client, get_run_logger, runtime
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
 from prefect.events import Event
 from prefect.events.clients import AssertingEventsClient
 from prefect.events.worker import EventsWorker
-from prefect.exceptions import Abort
+from prefect.exceptions import Abort, TerminationSignal, UpstreamTaskError
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Completed, Failed, Suspended
 from prefect.task_engine import AsyncTaskRunEngine, run_task_async
 
 from toolsched.backends.prefect import ad_hoc
-from toolsched.backends.prefect.internals import engine, events, flows
+from toolsched.backends.prefect.internals import engine, events, flows, futures
 
 _VARIES = {"name", "dynamic_key", "expected_start_time", "start_time", "end_time", "total_run_time"}
 
@@ -159,3 +161,41 @@ def test_a_quiet_exit_is_raised_as_the_signal_that_a_workers_process_ends_on(the
 
     with pytest.raises(Abort):
         failing()
+
+
+@pytest.mark.parametrize(
+    ("error", "is_cancelled"),
+    [
+        (None, False),
+        (ValueError(), False),
+        (KeyboardInterrupt(), True),
+        (TerminationSignal(0), True),
+    ],
+)
+def test_each_attempt_of_a_flow_ends_its_unfinished_work(their_events, error, is_cancelled):
+    endings = []
+
+    @flow(retries=1)
+    def attempt():
+        futures.unfinished_in(FlowRunContext.get()).finish = lambda cancel: endings.append(cancel)
+        if runtime.flow_run.run_count == 1:
+            raise ValueError
+        assert set(endings) == {False}
+        endings.clear()
+        if error:
+            raise error
+
+    with ThreadPoolExecutor() as pool:  # on the main thread, Prefect would send itself the signal
+        raised = pool.submit(copy_context().run, attempt).exception()
+    assert (raised, set(endings)) == (error, {is_cancelled})
+
+
+def test_a_state_of_ours_gives_its_value_and_its_edge_as_a_tasks_does():
+    state = Completed(data=futures.as_state_data(None))
+    state.state_details.task_run_id = id_ = uuid4()
+    assert futures.value_in(state) is futures.upstream_value(state, None) is None
+    assert futures.upstream_ids({"deep": [state]}) == [id_]
+    failed = Failed(data=(error := ValueError()))
+    assert futures.upstream_value(failed, allow_failure(failed)) is error
+    with pytest.raises(UpstreamTaskError):
+        futures.upstream_value(failed, None)
