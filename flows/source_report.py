@@ -1,6 +1,7 @@
 """An ordinary flow around a batch: one task feeds the calls, and another uses their results."""
 
 from pathlib import Path
+from typing import Any
 
 from prefect import flow, task
 
@@ -17,8 +18,10 @@ def find_package() -> str:
 
 
 @task(on_completion=[spill_result()])
-def write_report(found: dict[str, str]) -> str:
-    return "\n\n".join(f"# {heading}\n{lines}" for heading, lines in found.items())
+def write_report(found: list[Any]) -> str:
+    return "\n\n".join(
+        f"# {heading}\n{lines}" for heading, lines in zip(SEARCHES, found, strict=True)
+    )
 
 
 @flow
@@ -31,4 +34,4 @@ def source_report() -> None:
     ]
     with Scheduler([grep]) as scheduler:
         found = submit(scheduler, calls)
-        write_report.submit(dict(zip(SEARCHES, found, strict=True))).result()
+        write_report(found)

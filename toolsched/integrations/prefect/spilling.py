@@ -17,6 +17,7 @@ from toolsched.core.errors import ConfigError
 from toolsched.localserver import control
 from toolsched.runlog.durable import Part
 from toolsched.settings import Settings, load_settings
+from toolsched.spill.links import Viewer
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.spiller import Saved, Spiller
 from toolsched.spill.store import Store
@@ -91,8 +92,9 @@ def _spiller(settings: Settings, run_id: str, api_url: str) -> Spiller:
     """The tasks of a flow run share one, and so wait only once for a store that hangs."""
     store = Store(settings.spill)
 
-    def viewer() -> str | None:
-        return settings.spill.viewer_url or control.viewer_url(settings.home, api_url, store)
+    def viewer() -> Viewer | None:
+        url = settings.spill.viewer_url or control.viewer_url(settings.home, api_url, store)
+        return Viewer(url, token=None) if url else None  # no artifact may hold a key
 
     def warn(message: str) -> None:
         logger.warning("%s", printable(message))

@@ -71,7 +71,7 @@ def submit(
         ended = start_thread(submission.run, run, options)
         for owner in (internals.unfinished_in(flow), scheduler._submitted):
             owner.add(ended, submission.cancel)
-    return PrefectFutureList(each.future for each in submission.calls)
+    return PrefectFutureList(each.future for each in submission.calls)  # type: ignore[abstract]
 
 
 class _Submission:

@@ -2,13 +2,13 @@
 
 import sys
 from datetime import UTC, datetime, timedelta
-from typing import Any, cast
+from typing import Any
 from uuid import UUID
 
+from prefect._internal.result_records import ResultRecord, ResultRecordMetadata
 from prefect.client.schemas.objects import State, TaskRunResult
 from prefect.context import FlowRunContext
 from prefect.exceptions import Pause
-from prefect.results import ResultRecord, ResultRecordMetadata
 from prefect.utilities.engine import collect_task_run_inputs_sync, resolve_to_final_result
 
 from toolsched.threads.unfinished import Unfinished
@@ -44,9 +44,10 @@ def unfinished_in(context: FlowRunContext) -> Unfinished:
     resets `_started` as it stops.
     """
     runner: Any = context.task_runner
-    unfinished, handled = Unfinished(), sys.exception()
-    if (known := vars(runner).setdefault("_unfinished", unfinished)) is not unfinished:
-        return cast(Unfinished, known)
+    new, handled = Unfinished(), sys.exception()
+    unfinished: Unfinished = vars(runner).setdefault("_unfinished", new)
+    if unfinished is not new:
+        return unfinished
 
     def end() -> None:
         error = sys.exception()
