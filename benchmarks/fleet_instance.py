@@ -70,7 +70,8 @@ class Instance:
                 if not each.done():
                     each.set_exception(Died())
         else:
-            self._awaited.pop(number).set_result(reply)
+            if not (awaited := self._awaited.pop(number)).cancelled():
+                awaited.set_result(reply)
 
 
 class Service:

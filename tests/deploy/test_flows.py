@@ -51,6 +51,18 @@ def test_a_retry_repeats_no_write(shop):
     assert len(list(load_settings().home.glob(f"runs/{state.state_details.flow_run_id}-*"))) == 2
 
 
+def test_a_retry_on_a_worker_with_another_store_repeats_no_write(shop, monkeypatch):
+    workers = iter("ab")
+
+    def on_the_next_worker(*_):
+        monkeypatch.setenv("TOOLSCHED_SPILL__URL", str(shop.folder / next(workers)))
+
+    retried = run_batch.with_options(retries=1, on_running=[on_the_next_worker])
+    name, message = ending(retried, calls=[*writes("a"), UNKNOWN])
+    assert (name, shop.lines) == ("Failed", ["a"])
+    assert "another store" in message and "spill.url" in message
+
+
 def test_a_reference_to_a_block_stays_data(shop):
     (shop.folder / "echo.py").write_text(
         "def echo(value: dict):\n    open('lines', 'w').write(repr(value))"

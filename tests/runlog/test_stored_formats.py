@@ -8,6 +8,8 @@ import pytest
 from tests.support.batches import calls, statuses
 from toolsched import ConfigError, PlanError, Scheduler, SpillPolicy, tool
 from toolsched.settings import load_settings
+from toolsched.spill.store import Store
+from toolsched.turns.registry import store_id
 
 DIGITS = "0123456789" * 50
 REPEATS = [("repeat", {"text": "é", "times": 1}), ("repeat", {"text": DIGITS, "times": 2})]
@@ -71,6 +73,20 @@ def test_a_version_2_record_answers_in_its_scope_and_before_one_of_version_1(old
         assert statuses(results) == ["ok", "error", "interrupted", "ok", "ok"]
         assert results[0].value == {"text": "é"}
     assert statuses(resumed(alone, "acme", [])) == ["ok"] * 5
+
+
+def test_a_version_3_record_answers_with_its_version_2_spill(inprocess, tmp_path):
+    folder, ran = shutil.copytree(Path(__file__).parent / "v3", tmp_path / "store"), []
+    results = resumed(folder, "Acme", ran)
+    assert (statuses(results), ran) == (["ok", "ok", "error", "interrupted", "ok"], [1])
+    assert [result.value for result in results[:2]] == [{"text": "é"}, DIGITS * 2]
+    assert store_id(Store(SpillPolicy(url=folder))) in (folder / "resume/store.json").read_text()
+
+    read = calls(("read_spill", {"locator": next(folder.glob("v2/*/*")).as_uri()}))
+    reader = Scheduler([], spill=SpillPolicy(url=folder))
+    own, foreign = (reader.execute(read, scope=scope)[0] for scope in ("Acme", "acme"))
+    assert DIGITS * 2 in own.output
+    assert foreign.status == "error"
 
 
 def test_a_settings_file_loads(old_home, monkeypatch):

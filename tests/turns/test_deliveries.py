@@ -52,14 +52,6 @@ def shop(local):
     shop.may_end.set()
 
 
-@pytest.fixture
-def has_looked(monkeypatch):
-    """Set once a second delivery has found the turn owned."""
-    looked, is_gone = threading.Event(), turn.is_gone
-    monkeypatch.setattr(turn, "is_gone", lambda *about: is_gone(*about) or looked.set())
-    return looked
-
-
 async def test_a_second_delivery_joins_the_first(shop, backend, has_looked):
     first, second = await shop.begin(), shop.send()
     await happens(has_looked)

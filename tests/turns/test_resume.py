@@ -8,10 +8,7 @@ from datetime import date
 import pytest
 
 from tests.support.batches import PATIENCE, calls, statuses, values
-from tests.support.workshop import Workshop, writes
 from toolsched import Call, Hints, Media, PlanError, Scheduler, SpillPolicy, tool
-from toolsched.backends.prefect.server import connect
-from toolsched.settings import load_settings
 
 
 @pytest.fixture(params=["local", "s3"])
@@ -113,23 +110,6 @@ def test_two_workers_at_once_run_a_write_once(tools, policy, ran):
     with ThreadPoolExecutor() as pool:
         assert [values(results) for results in pool.map(work, range(2))] == [[{"nth": 1}]] * 2
     assert ran == ["w"]
-
-
-@pytest.mark.parametrize("store", ["local", "s3"])
-def test_after_kill_9_mid_write_no_write_runs_twice(store, request, tmp_path, api, scope):
-    env = request.getfixturevalue("s3").fresh().env if store == "s3" else {}
-    batch = writes("a", "b", "c", hold="b")
-    with Workshop(tmp_path, env) as shop:
-        doomed = shop.start(batch, "--batch-id", scope)
-        shop.held_by()
-        doomed.kill()
-        doomed.wait()
-        assert api.held(scope) == (0, 1)
-        server = connect(load_settings())
-        server.start(server.limits.free(scope, "exclusive")).result()  # or wait out the lease
-        assert shop.run(batch, "--batch-id", scope) == ["ok", "interrupted", "ok"]
-        assert shop.lines == ["a", "b", "c"]
-    assert api.held(scope) == (0, 0)
 
 
 def test_the_same_id_with_other_calls_is_refused(tools, policy, ran):

@@ -1,10 +1,13 @@
 """A tool that runs a turn of its own, which may wait for a person."""
 
+from datetime import timedelta
+
 import pytest
 
 from tests.support.approvals import Till, message
 from tests.support.batches import calls, statuses
 from toolsched import IdempotencyKey, Pending, Scheduler, tool
+from toolsched.runlog.prune import prune
 
 
 @pytest.fixture
@@ -35,6 +38,22 @@ def test_an_inner_approval_makes_the_outer_call_pending_at_any_depth(till, backe
         done = outer.respond(turn, batch_id="turn", scope=till.scope)
         assert [each.output for each in done.results] == ["Noted.", "Refunded 5.", "Noted."]
     assert till.ran == ["note", 5, "note"]
+
+
+def test_pruning_leaves_all_the_turns_that_an_inner_approval_holds_up(till, inprocess, tmp_path):
+    inner = till.scheduler(approval_wait=0)
+
+    def clerk(key: IdempotencyKey):
+        for name in ("note", "refund"):
+            if (reply := inner.respond(message((name, {})), batch_id=key + name)).pending:
+                raise Pending(reply)
+
+    outer, turn = till.scheduler(clerk), message(("note", {}), ("clerk", {}))
+    (approval,) = outer.respond(turn, batch_id="turn").pending
+    prune(tmp_path, till.policy, timedelta(0))
+    outer.approve(approval.id)
+    assert statuses(outer.respond(turn, batch_id="turn").results) == ["ok", "ok"]
+    assert till.ran == ["note", "note", 5]
 
 
 def test_calls_that_do_not_follow_a_pending_tool_run(till):

@@ -45,14 +45,15 @@ def prune(home: Path, policy: SpillPolicy, age: timedelta, *, dry_run: bool = Fa
     needed, owners = QuestionStore(store).owners()
     for name, owner in owners.items():
         groups[owner].append((store, name))
-    for owner in needed:
+    pending = retention.turns_around(store, needed)
+    for owner in needed | pending:
         groups.pop(owner, None)
 
     cutoff, removed = now() - age, []
     for files in groups.values():
         with suppress(NotStored):  # another prune has got to them first
             is_old = all(place.modified(name) < cutoff for place, name in files)
-            if is_old and not retention.is_running(store, [name for _, name in files]):
+            if is_old and not retention.is_needed(store, [name for _, name in files], pending):
                 for place, name in files:
                     if not dry_run:
                         place.remove(name)

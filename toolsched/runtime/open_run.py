@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from toolsched.core.calls import Reply, Request, Result
-from toolsched.core.errors import PlanError, RunCancelled, ToolschedError
+from toolsched.core.errors import RunCancelled, ToolschedError
 from toolsched.localserver.control import token_for
 from toolsched.runlog.labels import RunLabels
 from toolsched.runlog.log import LogWriter
@@ -30,7 +30,7 @@ from toolsched.spill.spiller import Spiller
 from toolsched.threads import run_in_thread, run_shielded, wait_done
 from toolsched.tools.caller import current_caller
 from toolsched.turns.turn import Turn
-from toolsched.values.text import label, tally
+from toolsched.values.text import tally
 
 _POLL_SECONDS = 0.02
 
@@ -161,15 +161,9 @@ class OpenRun:
     def _turn(self, options: Options) -> Turn | None:
         if options.batch_id is None:
             return None
-        turn = Turn(
-            self._config.store, self._scope_of(options), options.batch_id, self.recorder.warn
-        )
-        if (caller := current_caller.get()) and turn.key in caller.turns:
-            raise PlanError(
-                f"batch_id '{label(turn.batch_id)}' is that of a turn around this one; "
-                "name an inner turn after its call's IdempotencyKey"
-            )
-        return turn
+        caller, scope = current_caller.get(), self._scope_of(options)
+        within = caller.turns if caller else frozenset()
+        return Turn(self._config.store, scope, options.batch_id, within, self.recorder.warn)
 
     def _setup(self, options: Options, turn: Turn | None = None, **own: Any) -> Setup:
         if self._is_closing:

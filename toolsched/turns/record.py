@@ -33,6 +33,8 @@ from toolsched.turns.owner import Owner
 from toolsched.values.text import digest, label, to_json, utf8
 
 VERSION = 3
+# As in version 2, so that its processes and today's cannot each make a record of one turn.
+FOLDER = "resume/v2"
 READERS = 8  # how many files of a turn are read at once
 
 _ENTRY = re.compile(r"resume/v\d/\w+/(\d+)\.json")
@@ -49,6 +51,7 @@ class Entry(BaseModel):
     # A release lists the entries that hold calls, so that a turn which is asked for again and
     # again is no slower to read.
     with_calls: list[int] | None = None
+    within: list[str] = []  # in the first entry: the keys of the turns whose tools run this one
 
 
 def turn_key(scope: str | None, batch_id: str) -> str:
@@ -63,16 +66,17 @@ class TurnRecord:
     `StoreError`, and are called one at a time.
     """
 
-    def __init__(self, store: Store, scope: str | None, batch_id: str, me: Owner) -> None:
+    def __init__(
+        self, store: Store, scope: str | None, batch_id: str, me: Owner, within: Iterable[str] = ()
+    ) -> None:
         self.calls: dict[int, CallState] = {}
         self.may_be_ours = False  # also if a write that failed may yet land
         self._store = store
-        self._about = {"scope": scope, "batch_id": batch_id}
+        self._about = {"scope": scope, "batch_id": batch_id, "within": sorted(within)}
         self._batch_id = batch_id
         self._me = me
         self._token = secrets.token_hex(16)
-        # Since version 2, so that its processes and today's cannot each make a record of one turn.
-        self.folder = f"resume/v2/{turn_key(scope, batch_id)}"
+        self.folder = f"{FOLDER}/{turn_key(scope, batch_id)}"
         self._fingerprint = ""
         self._next = 0
         self._with_calls: list[int] = []

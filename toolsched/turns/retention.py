@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from toolsched.spill.store import DRAFT, Store
 from toolsched.turns.owner import is_gone
-from toolsched.turns.record import entry_name, last_number, parse_entry
+from toolsched.turns.record import FOLDER, entry_name, last_number, parse_entry
 
 NAME = re.compile(
     r"resume/(v[12]|alive)/[0-9a-f]{32}/"
@@ -14,9 +14,20 @@ NAME = re.compile(
 _HEADER = re.compile(r"(?:.*/)?(resume/v[12]/([0-9a-f]{32}))/batch\.json")
 
 
-def is_running(store: Store, names: list[str]) -> bool:
-    """Whether these files hold the record of a turn whose owner may be alive."""
+def turns_around(store: Store, keys: Iterable[str]) -> set[str]:
+    """The keys of the turns whose tools run these turns."""
+    headers = (parse_entry(store.get(entry_name(f"{FOLDER}/{key}", 0))) for key in keys)
+    return {outer for header in headers if header for outer in header.within}
+
+
+def is_needed(store: Store, names: list[str], pending: set[str]) -> bool:
+    """Whether these files hold the record of a turn that may be running, or be sent again.
+
+    A tool of a `pending` turn runs anew when that resumes, and sends all its own turns again.
+    """
     for header in filter(None, map(_HEADER.fullmatch, names)):
+        if pending and not pending.isdisjoint(turns_around(store, [header[2]])):
+            return True
         last = entry_name(header[1], last_number(names))
         if (entry := parse_entry(store.get(last))) and entry.owner:
             return not is_gone(store, entry.owner, last)

@@ -55,18 +55,29 @@ class Turn:
     """Calls are known by their position. Once the store has failed, only repeatable ones start.
 
     `failure` gets the error that ends the whole delivery, for its batch to stop on and raise.
+    `within` has the keys of the turns whose tools run this one.
     """
 
     def __init__(
-        self, store: Store, scope: str | None, batch_id: str, warn: Callable[[str], None]
+        self,
+        store: Store,
+        scope: str | None,
+        batch_id: str,
+        within: frozenset[str],
+        warn: Callable[[str], None],
     ) -> None:
         self.batch_id = checked_batch_id(batch_id)
         self.key = turn_key(scope, self.batch_id)
+        if self.key in within:
+            raise PlanError(
+                f"batch_id '{label(self.batch_id)}' is that of a turn around this one; "
+                "name an inner turn after its call's IdempotencyKey"
+            )
         self.failure: Future[ToolschedError] = new_future()
         self.is_open = False
         self._store = store
         self._warn = warn
-        self._record = TurnRecord(store, scope, self.batch_id, this_process())
+        self._record = TurnRecord(store, scope, self.batch_id, this_process(), within)
         self._heartbeat = Heartbeat.of(store)
         self._is_ours = self._store_has_failed = self._is_over = False
         self._registered: Future[str | None] | None = None
