@@ -55,7 +55,7 @@ class Run:
         self._context = context
         self._labels = labels
         self._inherited: Recorder | None = None
-        self._wants_url = True
+        self._is_attended = True
         self._opened: OpenRun | None = None
         self._opener: int | None = None  # the id of its process
         self._is_closed = False
@@ -206,9 +206,16 @@ class Run:
     async def _begin(self, backend: "Backend") -> None:
         from toolsched.runtime.open_run import OpenRun
 
-        recorder = await backend.record(self._labels, self._inherited, wants_url=self._wants_url)
+        recorder = await backend.record(self._labels, self._inherited, wants_url=self._is_attended)
         self._opened, self._opener = (
-            OpenRun(self._config, self._scope, backend, recorder, self._labels),
+            OpenRun(
+                self._config,
+                self._scope,
+                backend,
+                recorder,
+                self._labels,
+                outlasts_turns=self._is_attended,
+            ),
             os.getpid(),
         )
 
@@ -254,7 +261,7 @@ async def open_run_of(run: Run) -> AsyncIterator["OpenRun"]:
 
 def unattended(run: Run) -> Run:
     """For a run that no caller gets to see, and that so need not wait for its flow run."""
-    run._wants_url = False
+    run._is_attended = False
     return run
 
 

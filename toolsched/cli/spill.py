@@ -36,8 +36,9 @@ def prune(*, older_than: str, dry_run: Flag = False) -> None:
     settings, age = load_settings(), pruning.parse_age(older_than)
     files, limits = pruning.prune(settings.home, settings.spill, age, dry_run=dry_run), []
     if settings.backend == "prefect":
-        from toolsched.backends.prefect.pruning import prune_limits
+        from toolsched.backends.prefect.pruning import forget_turns, prune_limits
 
+        forget_turns(settings, [] if dry_run else files)
         limits = prune_limits(settings, age, dry_run=dry_run)
     for each in [*files, *limits] if dry_run else ():
         say(each)
@@ -48,7 +49,7 @@ def serve(*, host: str = "127.0.0.1", port: int = 4210) -> None:
     """Run the read-only viewer alone, for the store of the settings.
 
     Set `spill.viewer_url` to its address, so that artifacts link to it. It asks for no password:
-    whoever has a link can read that spill.
+    whoever has a spill's link or locator can read it.
 
     Args:
         host: The address to listen on.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import psutil
 
 from toolsched.backends.prefect.deployments import FlowEnding, deployable, flow_run_id
-from toolsched.backends.prefect.pruning import prune_limits
+from toolsched.backends.prefect.pruning import forget_turns, prune_limits
 from toolsched.batchfile import calls_in, read_document
 from toolsched.core.calls import Call, approvals_of, has_failed
 from toolsched.core.errors import ConfigError
@@ -61,6 +61,7 @@ def prune(older_than: str = "7d") -> FlowEnding:
     """
     settings, age = load_settings(), pruning.parse_age(older_than)
     files = pruning.prune(settings.home, settings.spill, age)
+    forget_turns(settings, files)
     return FlowEnding(f"Removed {pruning.amount(files, prune_limits(settings, age))}.")
 
 

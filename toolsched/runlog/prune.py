@@ -7,11 +7,13 @@ from datetime import timedelta
 from pathlib import Path
 
 from toolsched.core.errors import ConfigError
+from toolsched.runlog import pins, presence
 from toolsched.runlog.log import now
 from toolsched.spill import locators
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.store import DRAFT, NotStored, Store
 from toolsched.turns import retention
+from toolsched.turns.owner import is_recent_heartbeat
 from toolsched.turns.questions import QuestionStore
 
 _LOG = re.compile(r"runs/[0-9a-f-]+\.jsonl")
@@ -28,14 +30,15 @@ def parse_age(text: str) -> timedelta:
 def prune(home: Path, policy: SpillPolicy, age: timedelta, *, dry_run: bool = False) -> list[str]:
     """Remove what has not been written for `age`, and return the locations.
 
-    A run's files go together, as do a turn's: its record, its spills and its answers. Whatever a
-    running turn or an open question needs stays.
+    A run's files go together, as do a turn's: its record, its spills and its answers. Whatever an
+    open run, a running turn or an open question needs stays.
     """
     store, logs = Store(policy), Store(SpillPolicy(url=str(home)))
     groups = defaultdict(list)
     for place, folder, pattern in [
         *((store, folder, _SPILL) for folder in locators.FOLDERS),
         (store, "resume", retention.NAME),
+        (store, pins.FOLDER, pins.NAME),
         (store, "runs", _LOG),
         *([] if logs.root == store.root else [(logs, "runs", _LOG)]),
     ]:
@@ -50,15 +53,32 @@ def prune(home: Path, policy: SpillPolicy, age: timedelta, *, dry_run: bool = Fa
         groups.pop(owner, None)
 
     cutoff, removed = now() - age, []
-    for files in groups.values():
+    for owner, files in groups.items():
         with suppress(NotStored):  # another prune has got to them first
             is_old = all(place.modified(name) < cutoff for place, name in files)
-            if is_old and not retention.is_needed(store, [name for _, name in files], pending):
+            if is_old and not _is_in_use(store, owner, files, pending):
                 for place, name in files:
                     if not dry_run:
                         place.remove(name)
                     removed.append(place.locator(name))
     return removed
+
+
+def _is_in_use(store: Store, owner: str, files: list[tuple[Store, str]], pending: set[str]) -> bool:
+    names = [name for _, name in files]
+    return (
+        any(_is_open_log(place, name) for place, name in files)
+        or any(map(is_recent_heartbeat, names))
+        or retention.is_needed(store, names, pending)
+        or pins.is_pinned(store, owner)  # last, and listed afresh: a run may just have come
+    )
+
+
+def _is_open_log(place: Store, name: str) -> bool:
+    if place.is_local and _LOG.fullmatch(name):
+        with suppress(OSError), Path(place.locator(name).removeprefix("file://")).open("rb") as log:
+            return bool(presence.is_held(log))
+    return False
 
 
 def amount(files: list[str], limits: list[str]) -> str:

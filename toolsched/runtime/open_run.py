@@ -13,6 +13,7 @@ from toolsched.core.errors import RunCancelled, ToolschedError
 from toolsched.localserver.control import token_for
 from toolsched.runlog.labels import RunLabels
 from toolsched.runlog.log import LogWriter
+from toolsched.runlog.pins import Pins
 from toolsched.runlog.results import ResultWriter
 from toolsched.runtime.batch import Batch, Setup, SubmittedCall
 from toolsched.runtime.config import ENDED, Config, Default, Options
@@ -45,8 +46,11 @@ class OpenRun:
         backend: Backend,
         recorder: Recorder,
         labels: RunLabels,
+        *,
+        outlasts_turns: bool,
     ) -> None:
         self.recorder = recorder
+        self._outlasts_turns = outlasts_turns
         self._config = config
         self._scope_name = scope
         self._backend = backend
@@ -66,7 +70,8 @@ class OpenRun:
             url = config.settings.spill.viewer_url or recorder.viewer_url(config.store)
             return Viewer(url, token_for(config.settings.home, url)) if url else None
 
-        spiller = Spiller(config.store, run_id, viewer, warn)
+        self._pins = Pins(config.store, run_id)
+        spiller = Spiller(config.store, run_id, viewer, self._pins.add, warn)
         self._writer = ResultWriter(run_id, log, spiller, config.shapers, recorder)
         recorder.cancelled.add_done_callback(lambda _: self._cancel_batches())
 
@@ -84,6 +89,7 @@ class OpenRun:
         if self.recorder.cancelled.done():
             ending, why = "Cancelled", ""
         await self._writer.close(ending)
+        await self._pins.clear()
         self.recorder.close(ending, why + tally(self._writer.counts), self._writer.counts)
 
     async def run(self, work: Work, options: Options) -> tuple[list[Result], bool]:
@@ -138,6 +144,8 @@ class OpenRun:
             batch.cancel()
         if turn:
             turn.failure.add_done_callback(lambda _: batch.cancel())
+            if self._outlasts_turns:  # `prune` leaves any turn alone while it runs
+                self._pins.add(turn.key)
         watcher = options.cancel and asyncio.create_task(_watch(options.cancel, batch))
         try:
             yield batch

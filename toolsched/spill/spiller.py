@@ -62,6 +62,7 @@ class Spiller:
     store: Store
     run_id: str
     viewer: Callable[[], Viewer | None]
+    pin: Callable[[str], Future[None]]  # keeps a folder from being pruned
     warn: Callable[[str], None]
     scope: str | None = None
     turn_key: str | None = None
@@ -84,10 +85,16 @@ class Spiller:
         with self._shared.lock:
             first = self._shared.saved.setdefault(key, mine)
         if first is not mine:
-            return first.result()
+            if not (earlier := first.result()) or not self._is_deleted(earlier):
+                return earlier
+            with self._shared.lock:
+                if self._shared.saved.get(key) is first:
+                    del self._shared.saved[key]
+            return self.save(content, call_id, label)
         saved = None
         try:
             if not self.is_resting:
+                self.pin(self._folder).result()
                 name = self._name(call_id, label, sha256, binary=_is_binary(content))
                 if not (self.turn_key and self._has(name, size)):
                     self.store.write_chunks(name, _pieces(content))
@@ -111,10 +118,23 @@ class Spiller:
         if not was_failing:
             self.warn(f"{consequence}, because {error}")
 
+    @property
+    def _folder(self) -> str:
+        return self.turn_key or self.run_id
+
+    def _is_deleted(self, saved: Saved) -> bool:
+        """As by a bucket's own rules, which heed no pin. A store that fails cannot tell."""
+        name = saved.spill.locator.removeprefix(self.store.locator(""))
+        try:
+            return not (self.is_resting or self.store.exists(name))
+        except StoreError as error:
+            self.failed("Large results stay inline", error)
+            return False
+
     def _name(self, call_id: str, label: str, sha256: str, *, binary: bool) -> str:
         seed = digest(self.turn_key + sha256) if self.turn_key else secrets.token_hex()
-        folder, token = self.turn_key or self.run_id, seed[: locators.TOKEN_WIDTH]
-        return locators.name_for(folder, call_id, label, token, self.scope, binary=binary)
+        token = seed[: locators.TOKEN_WIDTH]
+        return locators.name_for(self._folder, call_id, label, token, self.scope, binary=binary)
 
     def _has(self, name: str, size: int) -> bool:
         try:

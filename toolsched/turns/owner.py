@@ -81,13 +81,18 @@ def is_gone(store: Store, owner: Owner, last_entry: str) -> bool:
     return False
 
 
+def is_recent_heartbeat(name: str) -> bool:
+    """Whether a file of the store may be what shows other machines that a process lives."""
+    return name.startswith(HEARTBEATS) and time.time() - _time_of(name) <= _LONG_AGO_SECONDS
+
+
 def _time_of(beat: str) -> float:
     stem = PurePosixPath(beat).stem
     return float(stem) if stem.isdigit() else 0
 
 
 class Heartbeat:
-    """One for all the turns that a process owns in a store. Short turns see no beat."""
+    """One for all the turns and pins that a process has in a store. Short turns see no beat."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -1,17 +1,20 @@
-"""Removes the limits of idle scopes. A scope that is used again makes them anew.
+"""Removes from the server the limits of idle scopes, and pruned turns.
 
-Deleting a limit forgets its holders, and the next process would then overlap them. So a limit is
-deleted only under a lease of all its slots. Whoever comes meanwhile waits, finds the limit gone,
-and makes another.
+A scope that is used again makes its limits anew. Deleting a limit forgets its holders, and the next
+process would then overlap them. So a limit is deleted only under a lease of all its slots. Whoever
+comes meanwhile waits, finds the limit gone, and makes another.
 """
 
 import asyncio
 import logging
+from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from http import HTTPStatus
+from typing import Any
 
 from toolsched.backends.prefect.limits import LIMITS_PATH, ServerLimit, limit_name
+from toolsched.backends.prefect.registry import TurnRegistry
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.scopes import all_scopes
 from toolsched.backends.prefect.server import Server, configured_url, connect
@@ -20,10 +23,13 @@ from toolsched.core.leases import DEFAULT_SIZES, LEASE_SECONDS, Kind
 from toolsched.localserver import control
 from toolsched.processes import signed_id
 from toolsched.settings import Settings
+from toolsched.spill.store import Store
+from toolsched.turns.registry import store_id
+from toolsched.turns.retention import keys_among
 
 
 def prune_limits(settings: Settings, age: timedelta, *, dry_run: bool = False) -> list[str]:
-    """The names of the limits removed. It starts no server, and one that fails is a warning."""
+    """The names of the limits removed."""
     removed: list[str] = []
 
     async def prune(server: Server) -> None:
@@ -33,13 +39,31 @@ def prune_limits(settings: Settings, age: timedelta, *, dry_run: bool = False) -
                 if dry_run or await remove(server, scope, kind):
                     removed.append(limit_name(scope, kind))
 
+    _on_server(settings, prune, "Idle scopes keep their limits")
+    return removed
+
+
+def forget_turns(settings: Settings, removed_files: list[str]) -> None:
+    """Take the turns whose records were among these files off the server's list."""
+    if keys := keys_among(removed_files):
+        store = store_id(Store(settings.spill))
+        _on_server(
+            settings,
+            lambda server: TurnRegistry(server).forget(keys, store),
+            "The server goes on listing the pruned turns",
+        )
+
+
+def _on_server(
+    settings: Settings, work: Callable[[Server], Coroutine[Any, Any, None]], otherwise: str
+) -> None:
+    """This starts no server, and one that fails is a warning."""
     try:
         if configured_url() or control.running(settings.home):
             server = connect(settings.model_copy(update={"autostart": False}))
-            server.start(prune(server)).result()
+            server.start(work(server)).result()
     except ServerError as error:
-        logging.getLogger("toolsched").warning("Idle scopes keep their limits: %s", error)
-    return removed
+        logging.getLogger("toolsched").warning("%s: %s", otherwise, error)
 
 
 def expendable(limits: dict[Kind, ServerLimit], cutoff: datetime) -> list[Kind]:
