@@ -16,7 +16,7 @@ from toolsched import SpillPolicy
 
 
 class Valve:
-    """Controls one in-memory store. Writes wait while it is shut, and fail while it is full."""
+    """An in-memory store. But for pins, writes wait while it is shut and fail while full."""
 
     by_name = {}
 
@@ -34,7 +34,10 @@ class Valve:
 
 class _ValveFile(MemoryFile):
     def write(self, data):
-        valve = Valve.by_name[self.path.split("/")[1]]
+        _, name, folder, *_ = self.path.split("/")
+        if folder == "pins":
+            return super().write(data)
+        valve = Valve.by_name[name]
         valve.arrivals.release()
         assert valve.is_open.wait(PATIENCE)
         if valve.is_full:
