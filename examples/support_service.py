@@ -1,131 +1,228 @@
-"""A support service whose refunds wait for a person, even across a restart. It needs no API key.
+"""A support service on two instances behind one address. It needs no API key.
 
-`python examples/support_service.py` plays the whole story against a service that it starts.
+    python examples/support_service.py           # kills an instance in the middle of a refund
+    python examples/support_service.py --serve   # prints a page on which to watch a turn
+
+A turn is a request, which may come again at any time and reach either instance.
 """
 
 import asyncio
 import json
+import os
+import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import uvicorn
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse
+from starlette.responses import FileResponse, JSONResponse, StreamingResponse
 from starlette.routing import Route
 
-from toolsched import ApprovalError, Scheduler, ToolContext, tool
+from toolsched import (
+    ApprovalError,
+    IdempotencyKey,
+    Pending,
+    Progress,
+    Scheduler,
+    ToolContext,
+    tool,
+)
 
-TURNS = Path("turns")  # stands for your database
+TABLES = """
+    create table if not exists messages (turn primary key, message);
+    create table if not exists payments (key primary key, customer, what, euros, pid);
+"""
+HAS_BILLING = {"acme"}  # the tenants who have paid for it
+
+
+def sql(statement, *values, folder="."):
+    """Stands for your database, and for a payment provider that takes each key once."""
+    with closing(sqlite3.connect(Path(folder, "shop.db"), timeout=30)) as database, database:
+        database.executescript(TABLES)
+        return database.execute(statement, values).fetchall()
+
+
+def pay(key, customer, what, euros):
+    row = key, customer, what, euros, os.getpid()
+    sql("insert or ignore into payments values (?, ?, ?, ?, ?)", *row)
+
+
+def model(turn, **calls):
+    """Stands for a model, which words a turn anew each time. Only its first message may count."""
+    blocks = [
+        {"type": "tool_use", "id": uuid.uuid4().hex[:8], "name": name, "input": arguments}
+        for name, arguments in calls.items()
+    ]
+    sql("insert or ignore into messages values (?, ?)", turn, json.dumps(blocks))
+    ((kept,),) = sql("select message from messages where turn = ?", turn)
+    return {"role": "assistant", "content": json.loads(kept)}
 
 
 @tool(read_only=True)
-def look_up(order: str, customer: ToolContext) -> dict:
+def look_up(order: str, customer: ToolContext[str]) -> dict:
     """What a customer paid for an order."""
     return {"customer": customer, "order": order, "paid": 80}
 
 
-@tool(needs_approval=lambda arguments: arguments["amount"] > 50 and "It is more than 50 euros.")
-def refund(order: str, amount: int, customer: ToolContext) -> str:
+@tool(repeatable=True)  # safe to run again, since the provider gets the same key
+def refund(euros: int, customer: ToolContext[str], key: IdempotencyKey, progress: Progress) -> str:
     """Pay an amount back."""
-    with Path("refunds.txt").open("a") as books:
-        print(customer, order, amount, file=books)
-    return f"Refunded {amount} euros for {order}."
+    pay(key, customer, "refund", euros)
+    progress(1, 2, "waiting for the bank")
+    time.sleep(2)
+    return f"Refunded {euros} euros."
 
 
-scheduler = Scheduler([look_up, refund], approval_wait=0)  # a request does not wait for a person
+@tool(needs_approval="A voucher needs a member of staff.")
+def grant_voucher(euros: int, customer: ToolContext[str], key: IdempotencyKey) -> str:
+    """Make up for the trouble."""
+    pay(key, customer, "voucher", euros)
+    return f"Granted a voucher of {euros} euros."
 
 
-async def model():
-    """Stands for `await anthropic.messages.create(..., stream=True)`."""
-    calls = {"look_up": {"order": "A-17"}, "refund": {"order": "A-17", "amount": 80}}
-    yield {"type": "message_start", "message": {"role": "assistant", "content": []}}
-    for index, (name, arguments) in enumerate(calls.items()):
-        block = {"type": "tool_use", "id": uuid.uuid4().hex, "name": name, "input": arguments}
-        yield {"type": "content_block_start", "index": index, "content_block": block}
-        yield {"type": "content_block_stop", "index": index}
-    yield {"type": "message_delta", "delta": {"stop_reason": "tool_use"}}
-    yield {"type": "message_stop"}
-
-
-async def kept_in(file, events):
-    """Only the same message resumes a turn. No write starts before the stream has been kept."""
-    seen = []
-    async for event in events:
-        seen.append(event)
-        yield event
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("x") as kept:  # of two requests at once, only one may keep its message
-        json.dump(seen, kept)
-
-
-async def take_turn(request):
-    """Send the same request again to go on with a turn."""
-    customer, turn = f"customer-{request.path_params['customer']}", request.path_params["turn"]
-    file = TURNS / customer / f"{turn}.json"
-    events = json.loads(file.read_text()) if file.exists() else kept_in(file, model())
-    async with scheduler.open(scope=customer, context=customer) as run:
-        reply = await run.respond_stream(events, batch_id=str(turn))
+@tool(repeatable=True)
+def ask_billing(request: str, customer: ToolContext[str], key: IdempotencyKey) -> str:
+    """Hand a request to the billing agent."""
+    message = model(key, grant_voucher={"euros": 10})
+    reply = billing.respond(message, batch_id=key, context=customer)
     if reply.pending:
-        return JSONResponse([each.model_dump(mode="json") for each in reply.pending], 202)
-    return JSONResponse(reply.messages)  # what the model is given next
+        raise Pending(reply)
+    return reply.results[0].output
+
+
+def is_offered(name, customer):
+    return name != "ask_billing" or customer.partition(":")[0] in HAS_BILLING
+
+
+billing = Scheduler([grant_voucher], approval_wait=0)  # a request does not wait for a person
+support = Scheduler([look_up, refund, ask_billing], offer=is_offered)
+running = set()
+
+
+def customer_of(request):
+    """A real service takes this from whoever has signed in."""
+    return "{tenant}:{customer}".format(**request.path_params)
+
+
+async def follow_turn(request):
+    """A turn's events. The same request again gives the same results, and repeats no write."""
+    customer, turn = customer_of(request), str(request.path_params["turn"])
+    wanted = {
+        "look_up": {"order": "A-17"},
+        "refund": {"euros": 80},
+        "ask_billing": {"request": "Apologise for the delay."},
+    }
+    tools = support.definitions("anthropic", context=customer)
+    calls = {each["name"]: wanted[each["name"]] for each in tools if each["name"] in wanted}
+    message = await asyncio.to_thread(model, f"{customer}/{turn}", **calls)
+    unsent = asyncio.Queue()
+
+    async def take_turn():
+        options = {"scope": customer, "context": customer, "batch_id": turn}
+        async for event in support.stream(message, name=f"support for {customer}", **options):
+            unsent.put_nowait(f"data: {event.model_dump_json()}\n\n")
+
+    async def send():
+        while line := await unsent.get():
+            yield line
+        task.result()
+
+    # In a task of its own, or a customer who leaves the page would cancel the turn.
+    running.add(task := asyncio.create_task(take_turn()))
+    task.add_done_callback(running.discard)
+    task.add_done_callback(lambda _: unsent.put_nowait(None))
+    return StreamingResponse(send(), media_type="text/event-stream")
 
 
 async def approve(request):
-    """For staff alone: in a real service, check who is asking."""
+    """For staff alone: a real service takes the name from whoever has signed in."""
+    id_, by = request.path_params["id"], request.query_params["by"]
     try:
-        await asyncio.to_thread(scheduler.approve, request.path_params["id"])
+        await asyncio.to_thread(support.approve, id_, by=by, scope=customer_of(request))
     except ApprovalError as error:
         return JSONResponse(str(error), 409)
     return JSONResponse("approved")
 
 
+@asynccontextmanager
+async def lifespan(app):
+    with support, billing:
+        yield
+
+
 app = Starlette(
     routes=[
-        Route("/customers/{customer:int}/turns/{turn:uuid}", take_turn, methods=["PUT"]),
-        Route("/approvals/{id}/approve", approve, methods=["POST"]),
-    ]
+        Route("/{tenant}/{customer:int}/", FileResponse(Path(__file__).with_suffix(".html"))),
+        Route("/{tenant}/{customer:int}/turns/{turn:uuid}", follow_turn),
+        Route("/{tenant}/{customer:int}/approvals/{id}", approve, methods=["POST"]),
+    ],
+    lifespan=lifespan,
 )
 
 
 @contextmanager
-def service(folder):
-    """A client of the service, which runs in a process of its own and is killed at the end."""
+def two_instances(folder):
+    """Their address. They share a socket, and the system stands for a load balancer."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         command = [sys.executable, Path(__file__).absolute(), str(listener.fileno())]
-        process = subprocess.Popen(command, cwd=folder, pass_fds=[listener.fileno()])
+        instances = [
+            subprocess.Popen(command, cwd=folder, pass_fds=[listener.fileno()]) for _ in "ab"
+        ]
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
     try:
-        with httpx.Client(base_url=address, timeout=120, trust_env=False) as client:
-            yield client
+        yield address
     finally:
-        process.kill()
-        process.wait()
+        for instance in instances:
+            instance.terminate()
+            instance.wait()
 
 
-def story(folder):
-    turn = f"/customers/7/turns/{uuid.uuid4()}"
-    with service(folder) as client:
-        (approval,) = client.put(turn).json()
-        print("Pending:", approval["tool"], approval["arguments"], approval["reason"])
-    print("The service was killed, and starts again.")
-    with service(folder) as client:
-        for _ in range(2):
-            print("Staff:", client.post(f"/approvals/{approval['id']}/approve").json())
-        for _ in range(2):
-            print("Answer:", client.put(turn).json()[0]["content"][-1]["content"])
-    print("Books:", Path(folder, "refunds.txt").read_text(), end="")
+def story(client, folder):
+    turn = f"turns/{uuid.uuid4()}"
+
+    def events():
+        with client.stream("GET", turn) as response:
+            yield from (json.loads(line[6:]) for line in response.iter_lines() if line)
+
+    with suppress(httpx.TransportError):
+        for event in events():
+            if event["kind"] == "progress":
+                ((pid,),) = sql("select pid from payments", folder=folder)
+                os.kill(pid, signal.SIGKILL)
+                print("An instance was killed while", event["message"])
+    *_, last = events()
+    (approval,) = last["reply"]["pending"]
+    print("The other one asks about", approval["tool"], approval["arguments"])
+    for by in ("staff-1", "staff-2"):
+        print(f"{by}:", client.post(f"approvals/{approval['id']}", params={"by": by}).json())
+    for _ in range(2):
+        *_, last = events()
+        print("Answer:", *(result["output"] for result in last["reply"]["results"][1:]))
+    print("Paid:", sql("select what, euros from payments order by what", folder=folder))
+
+
+def main(serve):
+    with tempfile.TemporaryDirectory() as folder, two_instances(folder) as address:
+        page = f"{address}/acme/{os.getpid()}/"
+        if serve:
+            print(f"Open {page} and press Enter here when you are done.", flush=True)
+            sys.stdin.readline()
+        else:
+            with httpx.Client(base_url=page, timeout=120, trust_env=False) as client:
+                story(client, folder)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        listener = socket.socket(fileno=int(sys.argv[1]))
+    if sys.argv[-1].isdigit():
+        listener = socket.socket(fileno=int(sys.argv[-1]))
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            story(folder)
+        main(serve="--serve" in sys.argv)

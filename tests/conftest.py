@@ -19,7 +19,7 @@ from tests.support.prefect_api import Api, Backend
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-_NOT_ABOUT_PREFECT = "code_mode formats mcp_servers runlog spill streaming tools turns"
+_NOT_ABOUT_PREFECT = "code_mode events formats mcp_servers runlog spill streaming tools turns"
 
 
 def pytest_addoption(parser):

@@ -17,6 +17,7 @@ from toolsched.core.errors import (
     TurnError,
 )
 from toolsched.core.plan import Plan, PlanItem
+from toolsched.events.event import Event
 from toolsched.run import Run
 from toolsched.runlog.replay import LoggedCall, LoggedRun
 from toolsched.runlog.shapers import Record, required
@@ -36,6 +37,7 @@ __all__ = [
     "CallError",
     "CodeLimits",
     "ConfigError",
+    "Event",
     "Hints",
     "IdempotencyKey",
     "LoggedCall",

@@ -3,23 +3,26 @@
 import asyncio
 import os
 import sys
-import threading
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from toolsched import formats
 from toolsched.core.calls import Call, Reply, Request, Result
 from toolsched.core.errors import PlanError, ToolschedError
 from toolsched.core.graph import as_calls
+from toolsched.events.event import Event
+from toolsched.events.stream import events_of
 from toolsched.formats.message import Message
 from toolsched.localserver.control import sign_in_link
 from toolsched.runlog.labels import RunLabels
-from toolsched.runtime.config import ENDED, Config, Default, Options
-from toolsched.runtime.stream import Events
+from toolsched.runtime.config import ENDED, Config
+from toolsched.runtime.options import BatchOptions, Default, MessageOptions, Options
+from toolsched.runtime.stream import Events, is_stream
 from toolsched.runtime.work import Calls, Work
 from toolsched.threads import (
     ShieldedTask,
@@ -76,57 +79,31 @@ class Run:
         url = self._open_run.recorder.url
         return url and sign_in_link(self._config.settings.home, url)
 
-    async def execute(
-        self,
-        calls: Calls,
-        *,
-        context: Any = None,
-        cancel: threading.Event | None = None,
-        batch_id: str | None = None,
-        scope: str | Default | None = Default.SETTING,
-    ) -> list[Result]:
-        """Run a batch; see `Scheduler.execute`."""
-        options = Options(context, cancel, batch_id, checked(scope))
-        results, _ = await perform(self, Work.of_calls(calls), options)
+    async def execute(self, calls: Calls, **options: Unpack[BatchOptions]) -> list[Result]:
+        """Run a batch in this run, as `Scheduler.execute` does."""
+        results, _ = await perform(self, Work.of_calls(calls), Options.of(options, BatchOptions))
         return results
 
-    async def respond(
-        self,
-        message: Any,
-        *,
-        context: Any = None,
-        cancel: threading.Event | None = None,
-        references: bool | None = None,
-        batch_id: str | None = None,
-        scope: str | Default | None = Default.SETTING,
-    ) -> Reply:
-        """Answer a provider message; see `Scheduler.respond`."""
-        read = read_message(self._config, self, message, context)
-        work = Work.of_message(read, follows_references(self._config, references))
-        options = Options(context, cancel, batch_id, checked(scope))
-        return read.reply(*await perform(self, work, options))
+    async def respond(self, message: Any, **options: Unpack[MessageOptions]) -> Reply:
+        """Answer a provider's message in this run, as `Scheduler.respond` does."""
+        checked = Options.of(options)
+        read, work = read_message(self._config, self, message, checked)
+        return read.reply(*await perform(self, work, checked))
 
-    async def respond_stream(
-        self,
-        events: Events,
-        *,
-        context: Any = None,
-        cancel: threading.Event | None = None,
-        references: bool | None = None,
-        batch_id: str | None = None,
-        scope: str | Default | None = Default.SETTING,
-    ) -> Reply:
+    async def respond_stream(self, events: Events, **options: Unpack[MessageOptions]) -> Reply:
         """Answer a message as it streams. Read-only calls start as soon as they are complete.
 
-        Under a `batch_id`, it is the same batch as the same message whole.
+        Under a `batch_id`, it is the same turn as the same message whole.
 
         Raises:
             StreamError: The stream broke. Its `reply` answers the calls that had arrived.
         """
-        options = self._complete(Options(context, cancel, batch_id, checked(scope)))
-        follows = follows_references(self._config, references)
-        async with open_run_of(self) as open_run:
-            return await open_run.run_stream(events, options, references=follows)
+        return await perform_stream(self, events, Options.of(options))
+
+    def stream(self, message: Any, **options: Unpack[MessageOptions]) -> AsyncIterator[Event]:
+        """Answer a message in this run, event by event, as `Scheduler.stream` does."""
+        respond = self.respond_stream if is_stream(message) else self.respond
+        return events_of(partial(respond, message, **options))
 
     def submit(self, call: Call | Mapping[str, Any], *, context: Any = None) -> Awaitable[Result]:
         """Place one call in the run's queue, now, and return its result to await.
@@ -143,7 +120,7 @@ class Run:
             raise PlanError("a submitted call takes no depends_on; await the other call first")
         if not asyncio._get_running_loop():
             raise ToolschedError("submit needs a running event loop; in sync code, use execute")
-        options = self._complete(Options(context, None))
+        options = self._complete(Options(context))
         if self._is_inherited:
             return asyncio.create_task(self._submit_from_child(Request(valid), options))
         return self._open_run.submit(Request(valid), options)
@@ -274,21 +251,24 @@ async def perform(run: Run, work: Work, options: Options) -> tuple[list[Result],
 @asynccontextmanager
 async def message_batch_of(run: Run, context: Any) -> AsyncIterator[tuple["OpenRun", "Batch", Any]]:
     """A batch for a message whose calls come one by one, with its run and its context."""
-    options = run._complete(Options(context, None))
+    options = run._complete(Options(context))
     async with open_run_of(run) as open_run, open_run.batch(options, is_message=True) as batch:
         yield open_run, batch, options.context
 
 
-def read_message(config: Config, run: Run | None, message: Any, context: Any) -> Message:
+async def perform_stream(run: Run, events: Events, options: Options) -> Reply:
+    options = run._complete(options)
+    async with open_run_of(run) as open_run:
+        return await open_run.run_stream(events, options)
+
+
+def read_message(
+    config: Config, run: Run | None, message: Any, options: Options
+) -> tuple[Message, Work]:
     """Check a message against the tools that are offered to its context, or else its run's."""
-    context = run._context if run and context is None else context
-    return formats.read(message, config.toolbox_for(context))
-
-
-def checked(scope: str | Default | None) -> str | Default | None:
-    from toolsched.settings import checked_scope
-
-    return scope if scope is Default.SETTING else checked_scope(scope)
+    context = run._context if run and options.context is None else options.context
+    read = formats.read(message, config.toolbox_for(context))
+    return read, Work.of_message(read, config.follows_references(options))
 
 
 def make_current(run: Run) -> None:
@@ -301,7 +281,3 @@ def current_run(config: Config) -> Run | None:
         run for run in reversed(_open_runs.get()) if run._config is config and not run._is_closed
     )
     return next(runs, None)
-
-
-def follows_references(config: Config, asked: bool | None) -> bool:
-    return config.settings.references if asked is None else asked

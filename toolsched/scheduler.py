@@ -3,11 +3,12 @@
 import logging
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from pydantic import BaseModel
 
@@ -18,31 +19,20 @@ from toolsched.core.claims import Access
 from toolsched.core.errors import ConfigError
 from toolsched.core.hints import Decision
 from toolsched.core.plan import Plan, make_plan
+from toolsched.events.event import Event
+from toolsched.events.hooks import OnProgress, OnResult, OnStart, as_listeners
+from toolsched.events.stream import events_of
 from toolsched.formats.offer import offer as definitions_of
 from toolsched.localserver.control import with_sign_in_link
 from toolsched.mcp.config import McpSource, read_config
 from toolsched.mcp.entry import ServerConfig
-from toolsched.run import (
-    Run,
-    checked,
-    current_run,
-    follows_references,
-    perform,
-    read_message,
-    unattended,
-)
+from toolsched.run import Run, current_run, perform, perform_stream, read_message, unattended
 from toolsched.runlog.labels import RunLabels, name_for
 from toolsched.runlog.replay import LoggedRun
 from toolsched.runlog.shapers import Shaper
-from toolsched.runtime.config import (
-    BeforeCall,
-    Config,
-    Default,
-    OnProgress,
-    OnResult,
-    OnStart,
-    Options,
-)
+from toolsched.runtime.config import BeforeCall, Config
+from toolsched.runtime.options import BatchOptions, Default, MessageOptions, Options, checked
+from toolsched.runtime.stream import Events, is_stream
 from toolsched.runtime.work import Calls, Work
 from toolsched.spill.policy import SpillPolicy, check_cap
 from toolsched.spill.reader import read_spill_tool
@@ -163,17 +153,8 @@ class Scheduler:
                 _with_built_ins(own + served, settings, store), settings.read_only_tools, missing
             )
             self._resources = resources.pop_all()
-        self._config = Config(
-            settings,
-            toolbox,
-            store,
-            list(shapers),
-            before_call,
-            on_result,
-            on_start,
-            on_progress,
-            rule,
-        )
+        hooks = as_listeners(on_start, on_progress, on_result)
+        self._config = Config(settings, toolbox, store, list(shapers), before_call, hooks, rule)
 
     @property
     def tools(self) -> list[AnyTool]:
@@ -199,86 +180,66 @@ class Scheduler:
         """
         return plan_of(self, Work.of_calls(calls))
 
-    def execute(
-        self,
-        calls: Calls,
-        *,
-        context: Any = None,
-        cancel: threading.Event | None = None,
-        batch_id: str | None = None,
-        scope: str | Default | None = Default.SETTING,
-    ) -> list[Result]:
+    def execute(self, calls: Calls, **options: Unpack[BatchOptions]) -> list[Result]:
         """Run a batch, and return one result for each call, in input order.
 
         Args:
             calls: `Call` objects, or dicts of their fields.
+
+        Keyword Args:
             context: Passed to each tool parameter that is annotated `ToolContext`.
-            cancel: When set, unstarted calls are skipped and running ones interrupted.
-            batch_id: Keeps a record under this id, from which the same batch resumes.
+            cancel: A `threading.Event`. When it is set, calls are skipped or interrupted.
+            batch_id: Makes the batch a turn: sent again under this id, it repeats no write.
             scope: For this batch, in place of the open run's or the scheduler's.
+            name: What the Prefect UI and the log call the batch, as `open` does a run.
+            tags: Its tags there.
+            metadata: Anything else to find it by, such as its user.
 
         Raises:
-            PlanError: The graph is bad, or `batch_id` was used for other calls.
+            PlanError: The calls' dependencies are wrong, or `batch_id` was used for other calls.
+            TurnError: Another process is still running the turn after `wait_timeout`.
             ServerError: No Prefect server is configured or can be started, or it will not do.
         """
-        results = self.aexecute(
-            calls, context=context, cancel=cancel, batch_id=batch_id, scope=scope
-        )
-        return block_on(results)
+        return block_on(self.aexecute(calls, **options))
 
-    async def aexecute(
-        self,
-        calls: Calls,
-        *,
-        context: Any = None,
-        cancel: threading.Event | None = None,
-        batch_id: str | None = None,
-        scope: str | Default | None = Default.SETTING,
-    ) -> list[Result]:
+    async def aexecute(self, calls: Calls, **options: Unpack[BatchOptions]) -> list[Result]:
         """`execute`, with async tools on the caller's event loop."""
-        options = Options(context, cancel, batch_id, checked(scope))
-        results, _ = await self._perform(Work.of_calls(calls), options)
+        results, _ = await self._perform(Work.of_calls(calls), Options.of(options, BatchOptions))
         return results
 
-    def respond(
-        self,
-        message: Any,
-        *,
-        context: Any = None,
-        cancel: threading.Event | None = None,
-        references: bool | None = None,
-        batch_id: str | None = None,
-        scope: str | Default | None = Default.SETTING,
-    ) -> Reply:
-        """Run the calls in an assistant message or a whole response, as dicts or SDK objects.
+    def respond(self, message: Any, **options: Unpack[MessageOptions]) -> Reply:
+        """Run the tool calls in a model's message, and return the messages that answer them.
 
         Whatever the model got wrong comes back as that call's error, with advice.
-        """
-        reply = self.arespond(
-            message,
-            context=context,
-            cancel=cancel,
-            references=references,
-            batch_id=batch_id,
-            scope=scope,
-        )
-        return block_on(reply)
 
-    async def arespond(
-        self,
-        message: Any,
-        *,
-        context: Any = None,
-        cancel: threading.Event | None = None,
-        references: bool | None = None,
-        batch_id: str | None = None,
-        scope: str | Default | None = Default.SETTING,
-    ) -> Reply:
+        Args:
+            message: An assistant message or a whole response, as a dict or the SDK's own object.
+            options: Those of `execute`, and `references`: whether `$from` counts in this message.
+        """
+        return block_on(self.arespond(message, **options))
+
+    async def arespond(self, message: Any, **options: Unpack[MessageOptions]) -> Reply:
         """`respond`, with async tools on the caller's event loop."""
-        read = read_message(self._config, current_run(self._config), message, context)
-        work = Work.of_message(read, follows_references(self._config, references))
-        options = Options(context, cancel, batch_id, checked(scope))
-        return read.reply(*await self._perform(work, options))
+        given = Options.of(options)
+        read, work = read_message(self._config, current_run(self._config), message, given)
+        return read.reply(*await self._perform(work, given))
+
+    def stream(self, message: Any, **options: Unpack[MessageOptions]) -> AsyncIterator[Event]:
+        """`arespond`, as an async iterator of `Event`s: what each call does, and last the reply.
+
+        The calls never wait for the reader, and a slow one loses only progress. To leave the loop
+        early is to cancel the calls.
+
+        Args:
+            message: A whole message, or a provider's stream, whose reads may then start early.
+            options: Those of `respond`.
+
+        Raises:
+            StreamError: After the reply, if the provider's stream broke.
+        """
+        if is_stream(message):
+            return events_of(partial(self._perform_stream, message, Options.of(options)))
+        return events_of(partial(self.arespond, message, **options))
 
     def open(
         self,
@@ -298,13 +259,7 @@ class Scheduler:
             tags: Its tags there.
             metadata: Anything else to find it by, such as its user.
         """
-        labels, scope = RunLabels.of(name, tags, metadata), checked(scope)
-        is_named = scope is not Default.SETTING or self._names_scope
-        if scope is Default.SETTING:
-            caller = current_caller.get()
-            inherits = caller and (caller.scheduler is self._config or not is_named)
-            scope = caller.scope if caller and inherits else self._config.settings.scope
-        return Run(self._config, scope, context, labels, is_named)
+        return self._new_run(checked(scope), context, RunLabels.of(name, tags, metadata))
 
     def approvals(self, *, scope: str | Default | None = Default.SETTING) -> list[Approval]:
         """The calls that wait for a person, oldest first: those of `scope`, or else of all."""
@@ -394,9 +349,24 @@ class Scheduler:
         if run := current_run(self._config):
             return await perform(run, work, options)
         tools = (self._config.toolbox.traits(each.call, each.tool).tool for each in work.requests)
-        name = name_for(tool.name if tool else None for tool in tools)
-        async with unattended(self.open(scope=options.scope, name=name)) as run:
-            return await perform(run, work, options)
+        name = options.labels.name or name_for(tool.name if tool else None for tool in tools)
+        labels = replace(options.labels, name=name)
+        async with unattended(self._new_run(options.scope, None, labels)) as run:
+            return await perform(run, work, replace(options, labels=RunLabels()))
+
+    async def _perform_stream(self, events: Events, options: Options) -> Reply:
+        if run := current_run(self._config):
+            return await perform_stream(run, events, options)
+        async with unattended(self._new_run(options.scope, None, options.labels)) as run:
+            return await perform_stream(run, events, replace(options, labels=RunLabels()))
+
+    def _new_run(self, scope: str | Default | None, context: Any, labels: RunLabels) -> Run:
+        is_named = scope is not Default.SETTING or self._names_scope
+        if scope is Default.SETTING:
+            caller = current_caller.get()
+            inherits = caller and (caller.scheduler is self._config or not is_named)
+            scope = caller.scope if caller and inherits else self._config.settings.scope
+        return Run(self._config, scope, context, labels, is_named)
 
 
 def run_of(scheduler: Scheduler) -> AbstractAsyncContextManager[Run]:
@@ -414,8 +384,7 @@ def set_tools(scheduler: Scheduler, tools: list[AnyTool], missing: Mapping[str, 
 
 def work_of(scheduler: Scheduler, message: Any) -> Work:
     """The batch that `respond` would run."""
-    config = scheduler._config
-    return Work.of_message(formats.read(message, config.toolbox), follows_references(config, None))
+    return read_message(scheduler._config, None, message, Options())[1]
 
 
 def plan_of(scheduler: Scheduler, work: Work) -> Plan:

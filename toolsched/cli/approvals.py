@@ -17,6 +17,8 @@ from toolsched.cli.flags import Flag
 from toolsched.cli.terminal import complain, emit_json, err, say
 from toolsched.core.approvals import Approval, as_text
 from toolsched.core.errors import ToolschedError
+from toolsched.events.event import Event, details_of
+from toolsched.events.listeners import listening
 from toolsched.localserver.control import sign_in_link
 from toolsched.runtime.config import Config
 from toolsched.settings import load_settings, or_none
@@ -115,11 +117,15 @@ def asking_at_the_terminal(config: Config, progress: "Progress") -> Iterator[Non
                 finally:
                     progress.start()
 
-    config.on_question = lambda approval, answered: questions.put((approval, answered))
+    def hear(event: Event) -> None:
+        if event.approval and (answered := details_of(event).answered):
+            questions.put((event.approval, answered))
+
     asker = threading.Thread(target=ask_each, name="toolsched", daemon=True)
     asker.start()
     try:
-        yield
+        with listening(hear):
+            yield
     finally:
         questions.put(None)
         asker.join()

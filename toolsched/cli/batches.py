@@ -1,6 +1,6 @@
 """The commands that take tools: `run`, `plan` and `tools`."""
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,6 +27,7 @@ from toolsched.cli.terminal import (
 from toolsched.core.calls import Call, Reply, Result, approvals_of, has_failed
 from toolsched.core.errors import ConfigError
 from toolsched.core.plan import Plan
+from toolsched.events.listeners import listening
 from toolsched.formats.common import field as member
 from toolsched.runtime.work import Work
 from toolsched.scheduler import Scheduler, plan_of, work_of
@@ -112,12 +113,13 @@ def run(
     where = scope_option(scope)
     with (
         stdout_kept_clean(),
-        closing(choices.scheduler(approval_wait=approval_wait, **display.hooks)) as scheduler,
+        closing(choices.scheduler(approval_wait=approval_wait)) as scheduler,
     ):
         if len(scheduler.tools) == sum(tool.name == "read_spill" for tool in scheduler.tools):
             raise ConfigError("there are no tools; name some with --tools or --mcp")
         with (
             display.live,
+            nullcontext() if display.live.disable else listening(display.hear),
             asking_at_the_terminal(scheduler._config, display.live),
             scheduler.open(name=name, tags=tag, **where) as opened,
         ):

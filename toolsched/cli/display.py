@@ -3,7 +3,7 @@
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn
 
 from toolsched.cli.terminal import err, glimpse
-from toolsched.core.calls import Call, Result
+from toolsched.events.event import Event
 from toolsched.values.text import label
 
 _MOST_LINES = 8
@@ -21,34 +21,26 @@ class Display:
         self._lines: dict[str, TaskID] = {}
         self.say("starting")
 
-    @property
-    def hooks(self) -> dict[str, object]:
-        """For the scheduler."""
-        names = () if self.live.disable else ("on_start", "on_progress", "on_result")
-        return {name: getattr(self, name) for name in names}
-
     def say(self, latest: str) -> None:
         self.live.update(self._batch, description=f"{self._settled}/{self._calls} {latest}")
 
-    def on_start(self, call: Call) -> None:
-        self.say(f"{_name(call)}: running")
-
-    def on_progress(self, call: Call, done: float, total: float | None, message: str) -> None:
-        amount = f"{done:,.10g}" if total is None else f"{done:,.10g}/{total:,.10g}"
-        text = f"{_name(call)}: {amount} {glimpse(message)}"
-        if call.id not in self._lines:
-            if len(self._lines) == _MOST_LINES:
-                self.live.remove_task(self._lines.pop(next(iter(self._lines))))
-            self._lines[call.id] = self.live.add_task(text)
-        self.live.update(self._lines[call.id], description=text)
-
-    def on_result(self, result: Result) -> None:
-        self._settled += 1
-        self.say(f"{_name(result)}: {result.status}")
-        for id_ in list(self._lines):  # a program's sub-calls end with it
-            if result.id in (id_, id_.rpartition(".")[0]):
+    def hear(self, event: Event) -> None:
+        id_ = event.call_id or ""
+        name = f"{label(event.tool or '', 30)} {label(id_, 30)}"
+        if event.kind == "start":
+            self.say(f"{name}: running")
+        elif event.kind == "progress":
+            amount = "/".join(f"{n:,.10g}" for n in (event.done, event.total) if n is not None)
+            self._show(id_, f"{name}: {amount} {glimpse(event.message or '')}")
+        elif event.result:
+            self._settled += not event.parent_id
+            self.say(f"{name}: {event.result.status}")
+            if id_ in self._lines:
                 self.live.remove_task(self._lines.pop(id_))
 
-
-def _name(call: Call | Result) -> str:
-    return f"{label(call.name, 30)} {label(call.id, 30)}"
+    def _show(self, id_: str, text: str) -> None:
+        if id_ not in self._lines:
+            if len(self._lines) == _MOST_LINES:
+                self.live.remove_task(self._lines.pop(next(iter(self._lines))))
+            self._lines[id_] = self.live.add_task(text)
+        self.live.update(self._lines[id_], description=text)

@@ -5,7 +5,7 @@ import math
 import secrets
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -16,7 +16,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import RootModel
 
 from toolsched.threads import call_soon
-from toolsched.tools.progress import listening
+from toolsched.tools.progress import report_to
 from toolsched.values.text import strict
 
 Context = ServerRequestContext[Any, Any]
@@ -94,11 +94,15 @@ class McpCaller:
 
     def start(self, work: Coroutine[Any, Any, Json]) -> None:
         """In a task of its own, which may outlive the request: see `Callers`."""
-        token = current_caller.set(self)
-        with listening(lambda *told: call_soon(self.loop, lambda: self.tell(_ProgressNote(*told)))):
-            self.task = asyncio.create_task(work)
-        current_caller.reset(token)
+        variables = copy_context()
+        variables.run(current_caller.set, self)
+        variables.run(report_to, self.report)  # for a request that is relayed, and is no call
+        self.task = asyncio.create_task(work, context=variables)
         self.task.add_done_callback(lambda _: self._news.put_nowait(None))
+
+    def report(self, done: float, total: float | None = None, message: str = "") -> None:
+        """Tell the client of progress, from any thread."""
+        call_soon(self.loop, lambda: self.tell(_ProgressNote(done, total, message)))
 
     def tell(self, news: _ProgressNote | types.ServerNotification) -> None:
         if self._news.qsize() < _MOST_UNSENT and is_wanted(news, self.log_level):

@@ -15,11 +15,12 @@ from mcp.shared.subscriptions import ServerEvent, ToolsListChanged
 from mcp.types.methods import CACHEABLE_METHODS
 
 from toolsched.core.errors import ToolschedError
+from toolsched.events.listeners import listening
 from toolsched.gateway import shapes
-from toolsched.gateway.approvals import on_question
 from toolsched.gateway.caller import Callers, Context, Json, McpCaller, is_modern
 from toolsched.gateway.catalog import Catalog
 from toolsched.gateway.client_run import ClientRun, Notify
+from toolsched.gateway.events import tell_client
 from toolsched.gateway.relay import LISTS, Relay
 from toolsched.gateway.upstream import VERSION, Upstream
 from toolsched.mcp.config import ServerConfig
@@ -52,6 +53,7 @@ class Gateway:
         configs: Mapping[str, ServerConfig],
         settings: Settings,
     ) -> None:
+        self._scheduler = scheduler
         self._settings = settings
         self._upstreams = [
             Upstream(name, config, settings.mcp_overrides.get(name, ServerOverride()), self._hear)
@@ -69,7 +71,6 @@ class Gateway:
         self._on_stdio, self._sessionless = self.new_client(), self.new_client(is_shared=True)
         self._attended: set[ClientRun] = set()
         self.server = self._server()
-        scheduler._config.on_question = partial(on_question, scheduler)
 
     async def start(self) -> None:
         await self._catalog.start(self._settings.gateway.list_wait)
@@ -158,7 +159,8 @@ class Gateway:
         async def work() -> Json:
             call = client.new_call(params.name, params.arguments or {})
             try:
-                result = await client.submit(call, None if client.is_shared else caller.name)
+                with listening(partial(tell_client, self._scheduler, caller)):
+                    result = await client.submit(call, None if client.is_shared else caller.name)
             except ToolschedError as error:
                 return shapes.failed(f"the call did not run, as {error}")
             return shapes.answered(result, caller, shapes.cap_of(tool, self._settings.spill))

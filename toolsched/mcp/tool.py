@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mcp import types
+from opentelemetry import trace
 
 from toolsched.core.errors import ConfigError, ToolError, ToolInterrupted
 from toolsched.mcp.connection import Connection
@@ -55,6 +56,7 @@ class McpTool(Tool[..., Any]):
                 f"the MCP server '{server.name}' runs this tool only as an MCP task "
                 '(taskSupport: "required"), and toolsched has no task support. It was not called'
             )
+        trace.get_current_span().set_attribute("mcp.method.name", "tools/call")
         read_only = bool(self.hints.read_only) and not self._hints_of
         answer = server.submit(server.call, self.listed.name, plain, read_only)
         try:

@@ -16,6 +16,7 @@ from typing import Any
 from toolsched.core.approvals import Approval, Ask
 from toolsched.core.calls import Outcome
 from toolsched.core.errors import StoreError
+from toolsched.events.event import Details
 from toolsched.localserver.control import with_sign_in_link
 from toolsched.runlog.entry import Cause
 from toolsched.runlog.log import now
@@ -135,17 +136,17 @@ class CallApproval:
         seconds = setup.config.settings.approval_wait
         how = approval.url or f"toolsched approve {approval.id}"
         setup.recorder.warn(f"{job.entry} waits for approval: {how}")
+        shown = with_sign_in_link(setup.config.settings.home, approval)
         answer = self._approvals.watch(question)
         try:
-            if setup.config.on_question:
-                setup.config.on_question(approval, answer)
+            details = Details(job.entry.secrets, job.entry, answered=answer)
+            job.events.emit("approval", details, approval=shown)
             with (setup.approval_wait or WaitBudget(seconds)).spending() as left:
                 is_answered = await wait_done(answer, left)
             if not (is_answered or job.turn):  # someone may yet have been first
                 await wait_shielded(self._approvals.soon(self._withdraw, _too_late(seconds)))
                 return
             if not is_answered:
-                shown = with_sign_in_link(setup.config.settings.home, approval)
                 with self._batch.parked(job, Outcome.pending(shown)):
                     if job.outcome:
                         raise Refused(job.outcome)

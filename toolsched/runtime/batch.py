@@ -22,6 +22,8 @@ from toolsched.core.calls import Outcome, Request, Result
 from toolsched.core.claims import WRITES_ALL, Access
 from toolsched.core.doubts import Doubts
 from toolsched.core.edges import Edges
+from toolsched.events import tracing
+from toolsched.events.listeners import CallEvents, listeners_here
 from toolsched.runlog.entry import Cause, LogEntry
 from toolsched.runlog.results import ResultWriter
 from toolsched.runtime.config import Config
@@ -109,6 +111,7 @@ class Batch:
         self.idle: Future[None] = done_future()  # a new one for each spell of work
         self.closed: Future[None] = new_future()  # by its owner, who will add no more
         self._is_open_ended = is_open_ended
+        self._is_traced = tracing.is_wanted()
         self._lock = threading.RLock()
         self._admission: Admission[Job] = Admission(setup.config.settings.max_concurrency)
         self._stopped: Future[Outcome] = new_future()  # how the calls end that have not begun
@@ -131,6 +134,11 @@ class Batch:
         setup = self.setup
         toolbox = setup.toolbox or setup.config.toolbox_for(context)
         job = new_job(toolbox, request, next(setup.writer.numbers), context, parent, setup.spiller)
+        listeners = [*setup.config.hooks, *listeners_here()]
+        if self._is_traced:  # first, so that the others are called within its span
+            is_recorded = setup.config.settings.backend == "prefect"
+            listeners.insert(0, tracing.CallSpan(has_task_run=is_recorded))
+        job.events = CallEvents(job.entry, listeners, setup.recorder.warn)
         setup.recorder.expect(job.traits.tool.name if job.traits.tool else None)
         return job
 
@@ -214,7 +222,7 @@ class Batch:
 
     def waiting(self, job: Job, why: Callable[[], Cause | None]) -> AbstractContextManager[None]:
         """Within this the job waits, for the cause that `why` gives whenever it is asked."""
-        return self._waits.of(Wait(job.entry, why, partial(self._show_wait, job)))
+        return self._waits.of(Wait(job.entry, why, partial(self._show_wait, job), job.events))
 
     async def reach(self, job: Job, phase: Phase) -> None:
         """Wait until admission has advanced the job that far."""

@@ -1,17 +1,19 @@
 """`Job`: a call on its way through a batch."""
 
 import asyncio
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from typing import Any
-from uuid import UUID, uuid4
+from uuid import UUID
 
 from toolsched.core.approvals import Ask
 from toolsched.core.calls import Call, Outcome, Outside, Request, Result
 from toolsched.core.claims import Access, Key
 from toolsched.core.graph import Graph
+from toolsched.events.listeners import CallEvents
+from toolsched.processes import signed_id
 from toolsched.runlog.entry import LogEntry
 from toolsched.runtime.protocols import Task
 from toolsched.spill.spiller import Spiller
@@ -93,7 +95,7 @@ class Job:
     waiter: asyncio.Task[Any] | None = None  # its task, while a cancel would end just a wait
     advanced: asyncio.Future[None] | None = None  # done when admission lets it on
     cancelled: asyncio.Future[None] = field(init=False)
-    hooks: Collection[asyncio.Future[Any]] = ()  # the host's that have yet to return
+    events: CallEvents = field(init=False)
     on_answer: Callable[[Result, Outcome], None] | None = None
 
     @property
@@ -183,7 +185,7 @@ def new_job(
         tool=tool.name if tool else call.name,
         parent=parent.entry if parent else None,
         spill=not request.is_for_code and (tool.spill if tool else True),
-        task_run_id=request.outside.task_run_id if request.outside else uuid4(),
+        task_run_id=request.outside.task_run_id if request.outside else signed_id(),
         spiller=spiller,
         why=traits.why,
     )

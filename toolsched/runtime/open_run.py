@@ -16,9 +16,10 @@ from toolsched.runlog.log import LogWriter
 from toolsched.runlog.pins import Pins
 from toolsched.runlog.results import ResultWriter
 from toolsched.runtime.batch import Batch, Setup, SubmittedCall
-from toolsched.runtime.config import ENDED, Config, Default, Options
+from toolsched.runtime.config import ENDED, Config
 from toolsched.runtime.feeder import StreamFeeder
 from toolsched.runtime.job import Job, link_jobs
+from toolsched.runtime.options import Default, Options
 from toolsched.runtime.protocols import Backend, Ending, Recorder
 from toolsched.runtime.resume import join_turn, open_turn
 from toolsched.runtime.scope import scope_named
@@ -102,10 +103,11 @@ class OpenRun:
             batch.add(*in_order)
         return await self._results(batch, jobs), batch.stopper is not None
 
-    async def run_stream(self, events: Events, options: Options, *, references: bool) -> Reply:
+    async def run_stream(self, events: Events, options: Options) -> Reply:
         toolbox = self._config.toolbox_for(options.context)
         stream = MessageStream(events, toolbox)
         async with self.batch(options, is_message=True) as batch:
+            references = self._config.follows_references(options)
             feeder = StreamFeeder(batch, toolbox, options.context, references)
             message, jobs = await feeder.feed(stream)
         reply = message.reply(await self._results(batch, jobs), batch.stopper is not None)

@@ -11,7 +11,6 @@ that wait. Whatever happens, the call gets one outcome, which is then recorded.
 """
 
 import asyncio
-import inspect
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,8 +24,9 @@ from toolsched.runtime.batch import Batch
 from toolsched.runtime.job import CANCELLED, Job, Refused, Stage
 from toolsched.runtime.perform import perform
 from toolsched.runtime.permits import Permits, read_claims
-from toolsched.runtime.watchers import watching
 from toolsched.threads import wait_done, wait_shielded
+from toolsched.tools.code.program import Program
+from toolsched.tools.view import json_form
 from toolsched.values.text import describe, label
 
 _THREAD_SECONDS = 1.0  # how long a cancelled call waits for the thread that it interrupted
@@ -48,6 +48,8 @@ async def carry(batch: Batch, job: Job) -> None:
     permits, approval = Permits(batch, job), CallApproval(batch, job)
     task = job.waiter = asyncio.current_task()
     assert task
+    if not isinstance(job.traits.tool, Program):  # whose sub-calls have events of their own
+        job.events.hear_the_tool()
     try:
         await _up_to_start(batch, job, permits, approval)
         await batch.setup.recorder.run(job.as_task(), partial(_run, batch, job, permits, approval))
@@ -129,8 +131,10 @@ async def _run(batch: Batch, job: Job, permits: Permits, approval: CallApproval)
     batch.advance(job, Stage.RUN)
     job.entry.arguments = prepare.logged_arguments(job)
     batch.setup.writer.start(job.entry)
-    with watching(batch.setup, job):
-        outcome, late = await perform(batch, job, permits)
+    if job.events:
+        checked = {"name": job.entry.tool, "arguments": json_form(job.keywords or {})}
+        job.events.started(job.call.model_copy(update=checked))
+    outcome, late = await perform(batch, job, permits)
     if permits.hold and permits.hold.has_lapsed:
         outcome = replace(outcome, text="\n".join(filter(None, [outcome.text, _LAPSED])))
         batch.setup.recorder.warn(f"The lease lapsed while {job.entry} ran.")
@@ -169,13 +173,13 @@ async def _record(batch: Batch, job: Job, outcome: Outcome, permits: Permits) ->
         entry.arguments = prepare.logged_arguments(job)
     job.contested = {}
     job.keywords, job.upstream, job.needs, job.sources = None, (), (), None
+    job.events.ended()
     result = setup.writer.settle(entry, outcome)
 
-    hook = None
     if entry.parent:  # a program has the value at once, however slow the store
-        job.result = outcome.as_result(entry.id, entry.tool, outcome.text)
+        _deliver(job, outcome.as_result(entry.id, entry.tool, outcome.text), outcome)
     elif result.done():  # it goes first, since `on_result` may want to cancel the next call
-        hook = _deliver(batch, job, result.result())
+        _deliver(job, result.result(), outcome)
     permits.release()
     if outcome.approvals:
         if job.confirmed:  # the rest of its message has yet to come
@@ -184,13 +188,8 @@ async def _record(batch: Batch, job: Job, outcome: Outcome, permits: Permits) ->
     batch.settle(job, outcome)
     if not job.result:
         await wait_shielded(result)
-        hook = _deliver(batch, job, result.result())
-    for unfinished in list(job.hooks):
-        await wait_shielded(unfinished)
-    if hook:
-        await wait_shielded(hook)
-        if not hook.cancelled() and (error := hook.exception()):
-            _ignore(batch, error)
+        _deliver(job, result.result(), outcome)
+    await job.events.finish()
     was_cancelled = job.cancelled.done()
     if job.on_answer and job.result:
         job.on_answer(job.result, outcome)
@@ -203,21 +202,11 @@ async def _record(batch: Batch, job: Job, outcome: Outcome, permits: Permits) ->
             await wait_done(permits.hold.ended, _THREAD_SECONDS)
 
 
-def _deliver(batch: Batch, job: Job, result: Result) -> asyncio.Future[object] | None:
+def _deliver(job: Job, result: Result, outcome: Outcome) -> None:
     job.result = result
-    if job.outside and job.outcome:
-        job.outside.answer(result, job.outcome)
-    if on_result := batch.setup.config.on_result:
-        try:
-            returned = on_result(result)
-            return asyncio.ensure_future(returned) if inspect.isawaitable(returned) else None
-        except BaseException as error:
-            _ignore(batch, error)
-    return None
-
-
-def _ignore(batch: Batch, error: BaseException) -> None:
-    batch.setup.recorder.warn(f"on_result raised {type(error).__name__}, which was ignored.")
+    if job.outside:
+        job.outside.answer(result, outcome)
+    job.events.answered(result, outcome)
 
 
 def _cut_short(job: Job, reason: str) -> Outcome:

@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from typing import Any
 
+from pydantic import BaseModel
+
 from toolsched import formats
 from toolsched.core.calls import Reply, Request
 from toolsched.core.errors import StreamError
@@ -16,6 +18,14 @@ from toolsched.tools.toolbox import Toolbox
 from toolsched.values.text import describe, label
 
 Events = AsyncIterable[Any] | Iterable[Any]
+
+
+def is_stream(given: Any) -> bool:
+    """Whether this is a provider's events, and not a whole message or a list of its parts."""
+    if isinstance(given, list | tuple):
+        return any(map(formats.of_event, given))
+    is_whole = isinstance(given, Mapping | BaseModel | str | bytes)
+    return isinstance(given, Iterable | AsyncIterable) and not is_whole
 
 
 class MessageStream:

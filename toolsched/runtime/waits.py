@@ -1,4 +1,4 @@
-"""Explains a call's waits: on its entry once they are over, and to the recorder while they last.
+"""Explains a call's waits: on its entry once they are over, and to others while they last.
 
 A batch has one timer for all its calls, which runs only while any of them waits.
 """
@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from toolsched.core.claims import Key, show
+from toolsched.events.listeners import CallEvents
 from toolsched.runlog.entry import Cause, LogEntry
 from toolsched.threads import call_on_loop
 from toolsched.values.text import label
@@ -27,9 +29,18 @@ class Wait:
     entry: LogEntry
     why: Callable[[], Cause | None]
     show: Callable[[Cause], bool]  # says whether it did
+    events: CallEvents
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    told: str | None = None
     seen: Cause | None = None
     shown: Cause | None = None
     shown_at: float = -math.inf
+
+    def tell(self, cause: Cause | None) -> None:
+        """Listeners hear of each new cause at once. Its resource is an argument, and stays out."""
+        if cause and cause.text != self.told:
+            self.told = cause.text
+            self.events.emit("waiting", cause=cause.text)
 
 
 class Waits:
@@ -45,6 +56,8 @@ class Waits:
         began, self._waits[wait.entry] = time.monotonic(), wait
         if not (timer := self._timer) or timer[0].is_closed():
             self._look_later()
+        if wait.events:
+            wait.tell(wait.why())
         try:
             yield
         finally:
@@ -54,6 +67,10 @@ class Waits:
                 call_on_loop(timer[0], timer[1].cancel)
             wait.entry.note_wait(time.monotonic() - began, wait.why() or wait.seen)
 
+    def _tell(self, wait: Wait, cause: Cause | None) -> None:
+        if self._waits.get(wait.entry) is wait:
+            wait.tell(cause)
+
     def _look_later(self) -> None:
         loop = asyncio.get_running_loop()  # a timer keeps its context even once it is cancelled
         self._timer = loop, loop.call_later(_LOOK_SECONDS, self._look, context=Context())
@@ -62,6 +79,7 @@ class Waits:
         self._timer, now = None, time.monotonic()
         for wait in filter(None, map(self._waits.get, self._foremost())):
             cause = wait.why()
+            call_on_loop(wait.loop, partial(self._tell, wait, cause))
             # Behind a call that waits only for the server, showing more would only slow that.
             if not cause or (cause.call and not (cause.call.started or cause.call.is_shown)):
                 continue

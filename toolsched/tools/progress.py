@@ -1,7 +1,5 @@
 """How a running tool says how far it is, to whoever listens in its context."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -12,28 +10,18 @@ class Progress(Protocol):
     def __call__(self, done: float, total: float | None = None, message: str = "") -> None: ...
 
 
-Listener = Callable[[float, float | None, str], object]
-"""Takes `done`, `total` and a message. It may be called on any thread, and must not block."""
-
-_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("toolsched progress", default=())
+_report: ContextVar[Progress | None] = ContextVar("toolsched progress", default=None)
 
 
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    """Hear the tools that run in this context, or a copy of it. Outer listeners still hear."""
-    token = _listeners.set((*_listeners.get(), listener))
-    try:
-        yield
-    finally:
-        _listeners.reset(token)
+def report_to(report: Progress | None) -> None:
+    """Send the progress of this context there. It is called on any thread, and must not block."""
+    _report.set(report)
 
 
 def reporter() -> Progress:
-    """A function `(done, total=None, message="")` for this context's listeners, on any thread."""
-    listeners = _listeners.get()
+    """Where the progress of this context goes."""
+    return _report.get() or _ignore
 
-    def report(done: float, total: float | None = None, message: str = "") -> None:
-        for listener in listeners:
-            listener(done, total, message)
 
-    return report
+def _ignore(done: float, total: float | None = None, message: str = "") -> None:
+    pass

@@ -19,7 +19,7 @@ from toolsched.core.errors import ToolschedError
 from toolsched.integrations.prefect.futures import FlowCall
 from toolsched.integrations.prefect.upstream import Upstreams
 from toolsched.run import Run, current_run, perform
-from toolsched.runtime.config import Default, Options
+from toolsched.runtime.options import Default, Options
 from toolsched.runtime.work import Calls, Work
 from toolsched.scheduler import Scheduler
 from toolsched.threads import block_on, call_soon, start_thread

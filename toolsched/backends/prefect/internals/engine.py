@@ -34,6 +34,7 @@ class _CallRun(TaskRun):
 
 _CallRun.flow_run_id = property(lambda run: run._flow_run.id)  # type: ignore[assignment]
 
+_NO_SPAN = RunTelemetry(_enabled=False)  # a call has one of its own, on every back end
 _RUNNING: State[Any] = Running()
 _BLANK_RUN = _CallRun(
     task_key="",
@@ -58,11 +59,6 @@ class _FaultsOnly(logging.Logger):
 
 
 _ENGINE_LOGGER = _FaultsOnly("toolsched.backends.prefect")
-
-
-class _Telemetry(RunTelemetry):
-    def _parent_run(self) -> None:
-        """The task's span is under the current one. Prefect's own would ask for the flow run."""
 
 
 class _Engine(AsyncTaskRunEngine[..., Any]):
@@ -113,7 +109,6 @@ class _Engine(AsyncTaskRunEngine[..., Any]):
         vars(run).update(changes)
         if not state.is_crashed():  # cancelled while it waited for its tags, and shown as skipped
             self.emit(run.id, partial(state_event, run.model_copy(), last, state))
-        self._telemetry.update_state(state)
         return state
 
     def _resolve_parameters(self) -> None:
@@ -128,10 +123,7 @@ class _Engine(AsyncTaskRunEngine[..., Any]):
             try:
                 await self.set_state(await self.task.fn(**(self.parameters or {})))
             except Exception as error:
-                return await self.handle_exception(error)
-            if self.state.is_completed():
-                return self._telemetry.end_span_on_success()
-            return self._telemetry.end_span_on_failure(self.state.message)
+                await self.handle_exception(error)
 
 
 async def run_task(
@@ -157,7 +149,7 @@ async def run_task(
     run.task_inputs.update(
         {k: [TaskRunResult(id=i) for i in ids] for k, ids in inputs.items() if ids}
     )
-    engine = _Engine(task, _ENGINE_LOGGER, parameters, run, _telemetry=_Telemetry())
+    engine = _Engine(task, _ENGINE_LOGGER, parameters, run, _telemetry=_NO_SPAN)
     engine.flow, engine.late_tags, engine.emit = flow, late_tags, emit
     with flow.model_copy():
         await engine.run_to_end()

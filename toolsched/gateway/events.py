@@ -1,14 +1,13 @@
-"""Puts a call's approval to the client that made the call, as one more place to answer it."""
+"""Passes a call's events to the client that made it: its progress, and a question to answer."""
 
 import asyncio
 import logging
-from concurrent.futures import Future
 
 from toolsched.core.approvals import Approval, as_text
-from toolsched.gateway.caller import Json, McpCaller, current_caller
+from toolsched.events.event import Event, details_of
+from toolsched.gateway.caller import Json, McpCaller
 from toolsched.scheduler import Scheduler
 from toolsched.threads import run_in_thread
-from toolsched.tools.progress import reporter
 from toolsched.turns.questions import Answer
 from toolsched.values.text import describe
 
@@ -24,15 +23,20 @@ _FORM = {
 }
 
 
-def on_question(scheduler: Scheduler, approval: Approval, answered: Future[Answer]) -> None:
-    """Show the wait as the call's progress, and ask its client, until there is an answer."""
-    link = (approval.url or "").partition("?")[0]  # its query may sign in, and is not a client's
-    report, how = reporter(), link or f"toolsched approve {approval.id}"
-    report(0, None, f"Waiting for approval: {how}")
-    answered.add_done_callback(lambda _: report(0))
-    if (caller := current_caller.get()) and caller.takes_forms:
-        asking = asyncio.run_coroutine_threadsafe(_ask(caller, approval, scheduler), caller.loop)
-        answered.add_done_callback(lambda _: asking.cancel())
+def tell_client(scheduler: Scheduler, caller: McpCaller, event: Event) -> None:
+    """A listener. A wait for approval shows as progress, and the client is asked if it can be."""
+    if event.done is not None:
+        caller.report(event.done, event.total, event.message or "")
+    if (approval := event.approval) and (answered := details_of(event).answered):
+        link = (approval.url or "").partition("?")[0]  # its query may sign in, and is no client's
+        caller.report(
+            0, None, f"Waiting for approval: {link or f'toolsched approve {approval.id}'}"
+        )
+        answered.add_done_callback(lambda _: caller.report(0))
+        if caller.takes_forms:
+            ask = _ask(caller, approval, scheduler)
+            asking = asyncio.run_coroutine_threadsafe(ask, caller.loop)
+            answered.add_done_callback(lambda _: asking.cancel())
 
 
 async def _ask(caller: McpCaller, approval: Approval, scheduler: Scheduler) -> None:
