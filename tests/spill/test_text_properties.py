@@ -13,7 +13,6 @@ from toolsched.spill.policy import smallest_cap
 from toolsched.spill.reader import read_spill_tool
 from toolsched.spill.spiller import Spiller
 from toolsched.spill.store import Store
-from toolsched.threads import done_future
 
 ROOT = "memory://properties"
 SMALLEST = smallest_cap(ROOT)
@@ -35,7 +34,7 @@ def encoded(text):
 
 def spiller_for(**fields):
     store = Store(SpillPolicy(url=ROOT, **fields))
-    return Spiller(store, "0" * 43, lambda: None, lambda _: done_future(), pytest.fail)
+    return Spiller(store, "0" * 43, lambda: None, pytest.fail)
 
 
 def spilled(text, cap=SMALLEST):

@@ -72,7 +72,7 @@ class OpenRun:
             return Viewer(url, token_for(config.settings.home, url)) if url else None
 
         self._pins = Pins(config.store, run_id)
-        spiller = Spiller(config.store, run_id, viewer, self._pins.add, warn)
+        spiller = Spiller(config.store, run_id, viewer, warn, pin=self._pins.add)
         self._writer = ResultWriter(run_id, log, spiller, config.shapers, recorder)
         recorder.cancelled.add_done_callback(lambda _: self._cancel_batches())
 

@@ -62,10 +62,10 @@ class Spiller:
     store: Store
     run_id: str
     viewer: Callable[[], Viewer | None]
-    pin: Callable[[str], Future[None]]  # keeps a folder from being pruned
     warn: Callable[[str], None]
     scope: str | None = None
     turn_key: str | None = None
+    pin: Callable[[str], Future[None]] | None = None  # keeps a folder from being pruned
     _shared: _Shared = field(default_factory=_Shared)
 
     @property
@@ -94,7 +94,8 @@ class Spiller:
         saved = None
         try:
             if not self.is_resting:
-                self.pin(self._folder).result()
+                if self.pin:
+                    self.pin(self._folder).result()
                 name = self._name(call_id, label, sha256, binary=_is_binary(content))
                 if not (self.turn_key and self._has(name, size)):
                     self.store.write_chunks(name, _pieces(content))
