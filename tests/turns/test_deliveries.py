@@ -78,6 +78,20 @@ async def test_a_second_delivery_gives_the_firsts_errors_too(shop, has_looked):
     assert statuses(await first) == statuses(await second) == ["error", "ok"]
 
 
+def test_a_messages_failed_call_does_not_run_again_behind_a_later_write(local, inprocess):
+    tried = []
+
+    @tool(repeatable=True)
+    def put(value: int):
+        tried.append(value)
+        assert value == 2 or tried.count(value) > 1
+
+    whole = message(*(("put", {"value": value}) for value in (1, 2, 3)))
+    for _ in range(2):
+        reply = Scheduler([put], spill=local).respond(whole, batch_id="turn")
+    assert (statuses(reply.results), tried) == (["error", "ok", "ok"], [1, 2, 3, 3])
+
+
 async def test_an_outage_of_the_store_ends_no_wait_and_is_no_death(shop, has_looked, monkeypatch):
     first, second = await shop.begin(), shop.send()
     await happens(has_looked)

@@ -13,8 +13,10 @@ async def open_turn(batch: Batch, turn: Turn, jobs: Sequence[Job]) -> dict[int, 
     """Wait until the turn is this batch's, and return the outcomes that its record has."""
     setup = batch.setup
     calls, repeatable = [job.asked for job in jobs], [_is_repeatable(job) for job in jobs]
+    # A model's calls must end as if in its order. A program sends a batch again to mend it.
+    ordered_writes = [at for at, job in enumerate(jobs) if batch.is_message and job.may_write]
     recalled = await turn.open(
-        calls, repeatable, setup.config.settings.wait_timeout, batch.cancelled
+        calls, repeatable, ordered_writes, setup.config.settings.wait_timeout, batch.cancelled
     )
     has_writes = any(job.may_write for at, job in enumerate(jobs) if at not in recalled)
     if has_writes and (registry := setup.backend.registry):

@@ -100,6 +100,10 @@ class CallState(BaseModel):
     approval: AskedApproval | None = None
     inputs: str | None = None  # a digest of the values that it took from outside its batch
 
+    @property
+    def has_run(self) -> bool:
+        return self.started or self.outcome is not None
+
     def recall(self, repeatable: bool | None, read: ReadSpill) -> Outcome | None:
         """The outcome to give instead of running the call. `None` stands for unknown hints."""
         repeatable = not self.started if repeatable is None else repeatable

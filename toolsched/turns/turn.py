@@ -104,12 +104,14 @@ class Turn:
         self,
         calls: Sequence[Call],
         repeatable: Sequence[bool | None],
+        ordered_writes: Sequence[int],
         timeout: float,
         cancelled: Future[None],
     ) -> dict[int, Outcome]:
         """Become the owner, and return the outcomes that earlier deliveries have left.
 
-        However this ends, `close` must follow.
+        A failed call that is repeatable runs again, unless this delivery has joined another, or a
+        later one of `ordered_writes` has run. However this ends, `close` must follow.
 
         Raises:
             PlanError: The id was used for other calls.
@@ -126,7 +128,9 @@ class Turn:
             self._is_ours = True
             self._heartbeat.add(self)
             if self._record.calls:
-                recalled = await run_in_thread(self._recall, repeatable, has_joined)
+                ran = [at for at in ordered_writes if self._record.state(at).has_run]
+                retry_from = len(calls) if has_joined else max(ran, default=0)
+                recalled = await run_in_thread(self._recall, repeatable, retry_from)
         self._unended, self.is_open = set(range(len(calls))) - recalled.keys(), True
         return recalled
 
@@ -242,11 +246,10 @@ class Turn:
                 self._warn(f"Waiting for {what}, which {owner} is running.")
             pause = min(1.3 * pause, _LONGEST_PAUSE)
 
-    def _recall(self, repeatable: Sequence[bool | None], has_joined: bool) -> dict[int, Outcome]:
+    def _recall(self, repeatable: Sequence[bool | None], retry_from: int) -> dict[int, Outcome]:
         def recall(at: int) -> Outcome | None:
             state, read = self._record.state(at), self._store.read_whole
-            # To join a delivery is to give its results, so not even a failed call is tried again.
-            if has_joined and state.outcome:
+            if state.outcome and at < retry_from:
                 return state.outcome.load(read)
             return state.recall(repeatable[at], read)
 
