@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -42,11 +43,15 @@ def packages(tmp_path_factory):
     return {"wheel": wheel.as_uri(), "git": f"git+{copy.as_uri()}"}
 
 
-def test_the_demo_links_a_run_with_its_calls_and_a_spill(api):
+def test_the_demo_loses_edits_only_in_the_plain_loop_and_links_a_run_with_a_spill(api):
     shown = run(sys.executable, ROOT / "examples" / "demo.py")
-    run_id = shown.split("/")[-1].strip()
-    assert "7 calls: 6 ok, 1 error" in shown
-    spilled = api.task_runs(run_id, 7)["grep toolu_07"]["id"]
+    assert re.findall(r"10 edits reported, (\d+) lost", shown) == ["9", "0"]
+    (run_id,) = re.findall(r"/flow-run/([\w-]+)", shown)
+    calls = api.task_runs(run_id, 12)
+    assert [each["id"] for each in calls["edit toolu_03"]["task_inputs"]["wait_for"]] == [
+        calls["edit toolu_02"]["id"]
+    ]
+    spilled = calls["grep toolu_01"]["id"]
     assert {each["task_run_id"] for each in api.artifacts(run_id)} == {spilled, None}
 
 
