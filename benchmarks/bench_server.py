@@ -1,8 +1,11 @@
-"""Prefect servers for one benchmark each, and a way to wait until one has caught up."""
+"""Prefect servers and processes for one benchmark each."""
 
+import asyncio
+import multiprocessing
 import os
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +15,8 @@ import psutil
 from tests.support.postgres import prefect_on_postgres, stock_prefect
 from toolsched.localserver import control, credentials
 from toolsched.settings import load_settings
+
+SPAWN = multiprocessing.get_context("spawn")
 
 
 @contextmanager
@@ -53,8 +58,18 @@ def stock_server(*, on_postgres=False):
         yield next(each for each in psutil.Process().children() if flag in each.cmdline())
 
 
-def until_idle(process):
+def until_idle(process, pause=1):
     """The server records a run for seconds after it ends, which would slow the next one."""
-    time.sleep(1)  # its recorder writes once a second
+    time.sleep(pause)  # its recorder writes once a second
     while process.cpu_percent(interval=0.3) > 15:
         pass
+
+
+def in_a_fresh_process(work, *arguments):
+    """The value of an async function."""
+    with ProcessPoolExecutor(1, SPAWN) as process:
+        return process.submit(_run, work, *arguments).result()
+
+
+def _run(work, *arguments):
+    return asyncio.run(work(*arguments))

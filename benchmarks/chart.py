@@ -11,6 +11,7 @@ _OURS, _SAFE, _UNSAFE = "#2563eb", "#94a3b8", "#f87171"
 def draw(scores, path):
     contestants = list(dict.fromkeys(who for who, _ in scores))[::-1]
     workloads = list(dict.fromkeys(what for _, what in scores))
+    names = [who.replace("`", "") for who in contestants]
     rows = (len(workloads) + 1) // 2
     figure = Figure(figsize=(10, 2.1 * rows + 0.4), layout="constrained")
     for axes, what in zip(figure.subplots(rows, 2, sharey=True).flat, workloads, strict=False):
@@ -19,7 +20,7 @@ def draw(scores, path):
             _UNSAFE if score.faults else _OURS if who.startswith("toolsched") else _SAFE
             for who, score in zip(contestants, row, strict=True)
         ]
-        bars = axes.barh(contestants, [score.ms for score in row], color=colours)
+        bars = axes.barh(names, [score.ms for score in row], color=colours)
         labels = [", ".join([f"{score.ms:,.0f}", *sorted(score.faults)]) for score in row]
         axes.bar_label(bars, labels, padding=3, fontsize=9)
         axes.set_title(f"{what}: {WORKLOADS[what].title}", loc="left", fontsize=10, weight="bold")

@@ -54,7 +54,8 @@ def toolsched(workload, **options):
         if not workload.in_open_run:
             return await _timed(scheduler.arespond(message))
         async with scheduler.open() as run:
-            await asyncio.sleep(random.uniform(1, 2))  # the model writes its first message
+            if options.get("backend") != "inprocess":
+                await asyncio.sleep(random.uniform(1, 2))  # the model writes its first message
             answer = run.respond_stream(events()) if workload.gap else run.respond(message)
             return await _timed(answer)
 
@@ -147,14 +148,15 @@ def langgraph(workload):
     return lambda: _timed(graph.ainvoke({"messages": []}, {"max_concurrency": workload.cap}))
 
 
+DEFAULTS, UNLEASED, IN_PROCESS = "toolsched", "toolsched, `leases=False`", "toolsched in process"
+OURS = {DEFAULTS: {}, UNLEASED: {"leases": False}, IN_PROCESS: {"backend": "inprocess"}}
+ON_PREFECT, UNRECORDED = "Pydantic AI on Prefect", "Pydantic AI"
 CONTESTANTS = {
-    "toolsched": toolsched,
-    "toolsched, leases=False": partial(toolsched, leases=False),
-    "toolsched in process": partial(toolsched, backend="inprocess"),
-    "Pydantic AI on Prefect": pydantic_ai_on_prefect,
-    "Prefect .submit": prefect_submit,
-    "Pydantic AI": pydantic_ai,
+    **{who: partial(toolsched, **options) for who, options in OURS.items()},
+    ON_PREFECT: pydantic_ai_on_prefect,
+    "Prefect `.submit`": prefect_submit,
+    UNRECORDED: pydantic_ai,
     "LangGraph": langgraph,
 }
-WITHOUT_VALUES = "toolsched, ui_preview_bytes=0"
+WITHOUT_VALUES = "toolsched, `ui_preview_bytes=0`"
 PLAYERS = CONTESTANTS | {WITHOUT_VALUES: partial(toolsched, ui_preview_bytes=0)}

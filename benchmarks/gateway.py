@@ -17,16 +17,14 @@ from statistics import median
 import psutil
 from mcp import Client, StdioServerParameters
 
+from benchmarks.report import Table, Target
+
 PROXY, IN_PROCESS, DEFAULTS = "FastMCP proxy", "Gateway, in process", "Gateway, defaults"
 SHARING = "FastMCP proxy, one session"
 BURSTS = {"10 reads at once": ("read", 10), "10 writes at once": ("write", 10)}
-NOTE = (
-    "A burst's time is until its last answer, over its calls. Only the gateway orders writes: it "
-    "sends each after the answer to the one before, so it pays ten round trips where the others "
-    "overlap them. With the defaults, the Prefect server records the calls on the same machine."
-)
 _WORK = {"one read": ("read", 1), "one write": ("write", 1), **BURSTS}
 _CALLS = 40  # in each round of each kind of work
+_RECORDS_SECONDS = 2  # by when the gateway has sent its records
 
 _ROOT = str(Path(__file__).resolve().parents[1])
 _SERVER = {"command": sys.executable, "args": ["-m", "benchmarks.gateway"], "cwd": _ROOT}
@@ -41,14 +39,24 @@ _WAYS = {
 }
 
 
-def times(server, rounds):
-    """By way and kind of work, the median of a burst's time over its calls, in ms."""
-    return asyncio.run(_times(server, rounds))
+def report(options):
+    from benchmarks.bench_server import fresh_server  # not for the server or the proxy to load
 
+    with fresh_server() as server:
+        times = asyncio.run(_times(server, options.rounds))
+        memory = asyncio.run(_memories(10 * options.calls))
+    rows = [[way, *(f"{ms:.2f}" for ms in each.values())] for way, each in times.items()]
+    yield Table(["Median ms a call", *_WORK], rows)
+    rows = [[way, *(f"{size:.1f}" for size in sizes.values())] for way, sizes in memory.items()]
+    yield Table(["MB after", *(f"{done:,} calls" for done in memory[DEFAULTS])], rows)
 
-def memory(calls):
-    """By way, the gateway's resident MB after each fifth of the calls of one session."""
-    return {way: asyncio.run(_memory(way, calls)) for way in (IN_PROCESS, DEFAULTS)}
+    for way, kinds, limit in [(IN_PROCESS, _WORK, 1), (DEFAULTS, BURSTS, 2)]:
+        for what in kinds:
+            ratio = times[way][what] / times[PROXY][what]
+            yield Target(f"{way}, {what}: times the proxy", ratio, "at most", limit)
+    for way, sizes in memory.items():
+        first, *_, last = sizes.values()
+        yield Target(f"{way}: growth of memory, in %", 100 * (last / first - 1), "under", 5)
 
 
 def vanishing(era, clients=5000, backend="prefect"):
@@ -79,6 +87,7 @@ async def _vanishing(era, clients, backend):
 
 
 async def _times(server, rounds):
+    """By way and kind of work, the median of a burst's time over its calls, in ms."""
     from benchmarks.bench_server import until_idle
 
     samples = {way: {what: [] for what in _WORK} for way in _WAYS}
@@ -87,21 +96,32 @@ async def _times(server, rounds):
         for _ in range(rounds):
             for way, client in clients.items():
                 if way == "Direct":  # after the gateway's turn, which is the last
-                    await asyncio.to_thread(until_idle, server)
+                    await asyncio.to_thread(until_idle, server, _RECORDS_SECONDS)
                 for what, (tool, size) in _WORK.items():
                     for _ in range(_CALLS // size):
                         samples[way][what].append(await _burst(client, tool, size))
     return {way: {what: median(ms) for what, ms in each.items()} for way, each in samples.items()}
 
 
-async def _memory(way, calls):
+async def _memories(calls):
+    """By way, the gateway's resident MB after each fifth of the calls of one session."""
+    async with AsyncExitStack() as stack:
+        sessions = {}
+        for way in (IN_PROCESS, DEFAULTS):
+            others = set(psutil.Process().children())
+            client = await stack.enter_async_context(_connect(way))
+            (process,) = set(psutil.Process().children()) - others
+            sessions[way] = _memory(client, process, calls)
+        # Nothing is timed, so they can run side by side.
+        return dict(zip(sessions, await asyncio.gather(*sessions.values()), strict=True))
+
+
+async def _memory(client, process, calls):
     sizes = {}
-    async with _connect(way) as client:
-        (process,) = (p for p in psutil.Process().children() if p.cmdline()[1:] == _SERVE)
-        for done in range(10, calls + 1, 10):
-            await _burst(client, "read" if done % 40 else "write", 10)
-            if done % (calls // 5) == 0:
-                sizes[done] = process.memory_info().rss / 1e6
+    for done in range(10, calls + 1, 10):
+        await _burst(client, "read" if done % 40 else "write", 10)
+        if done % (calls // 5) == 0:
+            sizes[done] = process.memory_info().rss / 1e6
     return sizes
 
 

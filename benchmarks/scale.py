@@ -1,6 +1,5 @@
 """10,000 calls against 1,000: time and memory, planned and run."""
 
-import multiprocessing
 import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
@@ -8,14 +7,15 @@ from statistics import median
 
 import psutil
 
+from benchmarks.bench_server import SPAWN, fresh_home, fresh_server, until_idle
+from benchmarks.report import Table, Target
 from toolsched import Call, Scheduler, tool
 from toolsched.threads import start_thread
 
-SIZES = (1_000, 10_000)
 SHAPES = {
-    "wide": lambda n: Call(id=str(n), name="look"),
-    "chained": lambda n: Call(id=str(n), name="look", depends_on=[str(n - 1)] if n else []),
-    "alternating": lambda n: Call(id=str(n), name="change" if n % 2 else "look"),
+    "Wide": lambda n: Call(id=str(n), name="look"),
+    "Chained": lambda n: Call(id=str(n), name="look", depends_on=[str(n - 1)] if n else []),
+    "Alternating": lambda n: Call(id=str(n), name="change" if n % 2 else "look"),
 }
 
 
@@ -32,18 +32,18 @@ def _batch(shape, size):
     return [SHAPES[shape](n) for n in range(size)]
 
 
-def _plan(shape):
+def _plan(shape, sizes):
     """The sizes take turns, and a turn plans as many calls at each, so both meet the same noise."""
     scheduler = Scheduler([look, change])
-    batches = {size: _batch(shape, size) for size in SIZES}
-    times = {size: [] for size in SIZES}
-    for size in SIZES * 7:
-        repeats = max(SIZES) // size
+    batches = {size: _batch(shape, size) for size in sizes}
+    times = {size: [] for size in sizes}
+    for size in sizes * 5:
+        repeats = max(sizes) // size
         start = time.perf_counter()
         for _ in range(repeats):
             scheduler.schedule(batches[size])
         times[size].append((time.perf_counter() - start) / repeats)
-    return [(median(times[size]), _peak(scheduler, batches[size])) for size in SIZES]
+    return [(median(times[size]), _peak(scheduler, batches[size])) for size in sizes]
 
 
 def _peak(scheduler, calls):
@@ -54,8 +54,9 @@ def _peak(scheduler, calls):
     return peak
 
 
-def _run(shape, size):
-    scheduler, calls, me = Scheduler([look, change]), _batch(shape, size), psutil.Process()
+def _run(shape, size, backend):
+    scheduler = Scheduler([look, change], backend=backend)
+    calls, me = _batch(shape, size), psutil.Process()
     scheduler.execute(calls[:2])
     before = peak = me.memory_info().rss
     start = time.perf_counter()
@@ -68,22 +69,35 @@ def _run(shape, size):
     return end - start, peak - before
 
 
-def measure():
-    """Seconds and bytes at each of `SIZES`, by shape and step. Each has a process of its own."""
-    from benchmarks.bench_server import fresh_server, until_idle  # not for those processes to load
+def _fresh(work, *arguments):
+    with ProcessPoolExecutor(1, SPAWN) as process:
+        return process.submit(work, *arguments).result()
 
-    found = {}
-    context = multiprocessing.get_context("spawn")
+
+def _on_prefect(shape, sizes):
+    # The server goes first, or it would spend minutes on recording the large run.
+    with ProcessPoolExecutor(1, SPAWN) as last, fresh_server() as server:
+        until_idle(server)
+        small = _fresh(_run, shape, sizes[0], "prefect")
+        until_idle(server)
+        return [small, last.submit(_run, shape, sizes[1], "prefect").result()]
+
+
+def report(options):
+    """Each figure is from a process of its own."""
+    sizes, found = (options.calls, 10 * options.calls), {}
     for shape in SHAPES:
-        # The server goes first, or it would spend minutes on recording the large run.
-        with (
-            ProcessPoolExecutor(1, context, max_tasks_per_child=1) as small,
-            ProcessPoolExecutor(1, context) as large,
-            fresh_server() as server,
-        ):
-            until_idle(server)
-            found[shape, "planned"] = small.submit(_plan, shape).result()
-            found[shape, "run"] = [small.submit(_run, shape, SIZES[0]).result()]
-            until_idle(server)
-            found[shape, "run"].append(large.submit(_run, shape, SIZES[1]).result())
-    return found
+        with fresh_home():
+            found[f"{shape}, planned"] = _fresh(_plan, shape, sizes)
+            found[f"{shape}, run in process"] = [_fresh(_run, shape, n, "inprocess") for n in sizes]
+        if options.thorough:
+            found[f"{shape}, run on Prefect"] = _on_prefect(shape, sizes)
+    rows = [[what, *(_cell(*each) for each in pair)] for what, pair in found.items()]
+    yield Table(["Batch of no-op calls", *(f"{size:,} calls" for size in sizes)], rows)
+    for index, cost in enumerate(["time", "memory"]):
+        worst = max(large[index] / max(small[index], 1e-9) for small, large in found.values())
+        yield Target(f"Ten times the calls: worst ratio of {cost}", worst, "at most", 12)
+
+
+def _cell(seconds, size):
+    return f"{1000 * seconds:,.0f} ms, {size / 1e6:.1f} MB"

@@ -3,7 +3,6 @@
 It starts a Prefect server and moto's S3 server of its own, and runs each store in a new process.
 """
 
-import multiprocessing
 import os
 import resource
 import sqlite3
@@ -15,9 +14,9 @@ from contextlib import closing
 import cyclopts
 import psutil
 
-from benchmarks.bench_server import fresh_server
+from benchmarks.bench_server import SPAWN, fresh_server
 from tests.support.s3 import metered, moto_server
-from toolsched import Call, Scheduler, SpillPolicy, tool
+from toolsched import Call, Scheduler, SpillPolicy, backends, tool
 from toolsched.localserver import control
 from toolsched.settings import load_settings
 from toolsched.values.text import size_text
@@ -32,6 +31,7 @@ def lines(size: int) -> str:
 
 def _database_size():
     """The pages in use, those still in the write-ahead log included."""
+    backends.wait_for_records()
     time.sleep(_FLUSH_SECONDS)
     with closing(sqlite3.connect(control.folder(load_settings().home) / "prefect.db")) as database:
         query = (
@@ -66,7 +66,7 @@ def _spill(policy, size):
 
 
 def _in_new_process(policy, size):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, SPAWN) as pool:
         return pool.submit(_spill, policy, size).result()
 
 
@@ -84,6 +84,7 @@ def _s3(size):
         figures["Written to the store"] = size_text(traffic["up"])
         traffic.clear()
         _run(Scheduler([], spill=policy), "read_spill", locator=locator, offset=size // 2)
+        backends.wait_for_records()  # while the server still runs
         return figures | {"Fetched for one `read_spill` page": size_text(traffic["down"])}
 
 

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+from benchmarks.report import Table, Target
+
 _EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 BASELINE = "from prefect import flow"
 COMMANDS = {
@@ -21,7 +23,12 @@ def _time(arguments):
     return time.perf_counter() - start
 
 
-def measure(rounds):
-    """Median seconds by command, the interpreter's own start included."""
-    times = [[_time(arguments) for arguments in COMMANDS.values()] for _ in range(rounds)]
-    return dict(zip(COMMANDS, map(median, zip(*times, strict=True)), strict=True))
+def report(options):
+    """The interpreter's own start is included."""
+    rounds = [[*map(_time, COMMANDS.values())] for _ in range(2 * options.rounds - 1)]
+    seconds = dict(zip(COMMANDS, map(median, zip(*rounds, strict=True)), strict=True))
+    rows = [[f"`{command}`", f"{1000 * each:,.0f}"] for command, each in seconds.items()]
+    yield Table(["In a fresh process", "Median ms"], rows)
+    for command, limit in {"import toolsched": 0.25, "toolsched plan": 0.5}.items():
+        share = seconds[command] / seconds[BASELINE]
+        yield Target(f"`{command}`: share of `{BASELINE}`", share, "under", limit)
