@@ -31,7 +31,7 @@ def under(seen, root):
     def visit(span, path):
         for child in (each for each in seen[0] if each["parent_id"] == span["context"]["span_id"]):
             name = (*path, child["name"])
-            assert name not in found or "MCP" in str(name)
+            assert name not in found or not child["name"].startswith("execute_tool")
             found[name] = child
             visit(child, name)
 

@@ -49,6 +49,8 @@ _MOST_ROUNDS = 10
 _PAUSE = 0.25  # seconds before a retry that the server asked for without a question
 _PATIENCE = 2  # seconds for a server to take a setting
 _RELISTEN = 5  # seconds after a stream of changes has broken
+# The SDK fills these in anew, so that the upstream's span is under the gateway's.
+_NOT_PASSED_ON = ("progressToken", "traceparent", "tracestate", "baggage")
 _ASKS = {"type": "text", "text": "The server asks the client for more input."}
 _LISTS = (ToolsListChanged(), PromptsListChanged(), ResourcesListChanged())
 _ALL_LISTS = {f"{name}_list_changed": True for name in ("tools", "prompts", "resources")}
@@ -189,7 +191,7 @@ class Upstream(Connection):
         meta = {
             key: value
             for key, value in (own.get("_meta") or {}).items()
-            if key != "progressToken" and not key.startswith("io.modelcontextprotocol/")
+            if key not in _NOT_PASSED_ON and not key.startswith("io.modelcontextprotocol/")
         }
         rounds = {key: own[key] for key in ("inputResponses", "requestState") if key in own}
         if _is_modern(self._live):
