@@ -6,6 +6,7 @@ import pytest
 
 import toolsched
 from tests.support.programs import ROOT
+from tests.support.providers import Anthropic, StandIn
 from tests.support.release import CODE, run_page
 from toolsched.cli import app
 from toolsched.settings import Settings
@@ -14,15 +15,26 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text("utf-8")
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
+GUIDES = [page for page in PAGES if page != "README.md"]
 
 
 def prose(page):
     return re.sub(r"^```.*?^```$", "", PAGES[page], flags=re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if CODE.search(text)])
+@pytest.mark.parametrize("page", [page for page in GUIDES if CODE.search(PAGES[page])])
 def test_the_code_of_a_page_runs_as_one_script(page, tmp_path):
     run_page(ROOT, page, tmp_path)
+
+
+def test_the_readmes_agent_loop_runs(tmp_path):
+    with StandIn() as server:
+        model, todo = Anthropic(server.url), {"path": "todo"}
+        asked = model.response(("a", "append", todo | {"line": "nap"}), ("b", "read_file", todo))
+        server.script += [asked, asked | {"content": [{"type": "text", "text": "Done."}]}]
+        env = {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": "test"}
+        assert run_page(ROOT, "README.md", tmp_path, env) == "Done.\n"
+    assert model.answers(server.requests[1]["messages"][2:])[1] == ("b", "nap\n")
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -41,7 +53,7 @@ def test_links_lead_to_files_and_headings(page):
         ("docs/api.md", [f"`{name}" for name in toolsched.__all__]),
         ("docs/settings.md", [f"`{name}`" for name in Settings.model_fields]),
         ("docs/cli.md", [f"`toolsched {name}" for name in app if not name.startswith("-")]),
-        ("README.md", [page for page in PAGES if page != "README.md"]),
+        ("README.md", GUIDES),
     ],
 )
 def test_a_reference_leaves_nothing_out(page, names):

@@ -19,6 +19,7 @@ ON_PREFECT = (
     "README.md",
     "docs/approvals.md",
     "docs/flows.md",
+    "docs/guide.md",
     "docs/prefect.md",
     "docs/services.md",
 )
@@ -48,10 +49,10 @@ def run_script(code, cwd, env=None):
     return done.stdout
 
 
-def run_page(root, page, cwd):
+def run_page(root, page, cwd, env=None):
     """Run the code blocks of a page of the docs as one script."""
     shutil.copytree(root / "examples", cwd / "examples")
     blocks = CODE.findall((root / page).read_text("utf-8"))
     assert blocks
     backend = "prefect" if page in ON_PREFECT else "inprocess"
-    run_script("\n".join(blocks), cwd, {"TOOLSCHED_BACKEND": backend})
+    return run_script("\n".join(blocks), cwd, {"TOOLSCHED_BACKEND": backend} | (env or {}))
