@@ -83,6 +83,7 @@ async def _vanishing(era, clients, backend):
                 found[done] = process.num_fds(), process.memory_info().rss / 1e6, len(gateway.said)
             preview = await idle.call("fetch", size=2_000_000)
             assert "read_spill" in preview and len(preview) < 100_000, preview[:1000]
+            gateway.kill()  # or it would stay to send thousands of records
     return found
 
 
