@@ -92,6 +92,16 @@ def test_a_messages_failed_call_does_not_run_again_behind_a_later_write(local, i
     assert (statuses(reply.results), tried) == (["error", "ok", "ok"], [1, 2, 3, 3])
 
 
+def test_a_messages_skipped_call_does_not_run_behind_a_later_write(local, inprocess, scope):
+    till, whole = Till(local, scope), message(*(("refund", {"amount": n}) for n in (1, 2, 3)))
+    first, again = (
+        till.scheduler(needs_approval=False, before_call=rule).respond(whole, batch_id="turn")
+        for rule in (lambda call: call.arguments["amount"] == 2, None)
+    )
+    assert again.results[:2] == first.results[:2]
+    assert till.ran == [2, 3]
+
+
 async def test_an_outage_of_the_store_ends_no_wait_and_is_no_death(shop, has_looked, monkeypatch):
     first, second = await shop.begin(), shop.send()
     await happens(has_looked)

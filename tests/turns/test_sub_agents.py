@@ -56,6 +56,16 @@ def test_pruning_leaves_all_the_turns_that_an_inner_approval_holds_up(till, inpr
     assert till.ran == ["note", "note", 5]
 
 
+def test_a_write_after_a_sub_agent_whose_write_was_denied_is_skipped(till, inprocess):
+    outer = till.scheduler(agent("clerk", till.scheduler(approval_wait=0), "refund"))
+    turn = message(("clerk", {}), ("note", {}))
+    outer.deny(outer.respond(turn, batch_id="turn").pending[0].id)
+    for _ in range(2):
+        results = outer.respond(turn, batch_id="turn").results
+        assert (statuses(results), till.ran) == (["ok", "skipped"], [])
+        assert "(refund), which a person denied" in results[1].output
+
+
 def test_calls_that_do_not_follow_a_pending_tool_run(till):
     inner = till.scheduler(approval_wait=0, scope="elsewhere")
     clerk = agent("clerk", inner, "refund", read_only=True)

@@ -115,6 +115,10 @@ class Job:
         """Whether its arguments are complete only once other calls or tasks have ended."""
         return bool(self.sources or (self.outside and self.outside.takes_values))
 
+    def inherit_doubt(self, cause: str) -> None:
+        """A call is in doubt if a write that it made is, in a program or as a sub-agent."""
+        self.doubt = self.doubt or f"made the call {cause}"
+
     def conclude(self, outcome: Outcome) -> Outcome:
         """Give the call its outcome. The first stands, and ends any wait that the call is in."""
         if isinstance(self.state, Outcome):

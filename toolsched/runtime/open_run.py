@@ -160,6 +160,8 @@ class OpenRun:
             finally:
                 if watcher:
                     watcher.cancel()
+                if (caller := current_caller.get()) and (doubt := batch.doubts.first):
+                    caller.inherit_doubt(doubt)
                 await run_shielded(self._end(batch))
         self.raise_if_cancelled()
         if turn and turn.failure.done():

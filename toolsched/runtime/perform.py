@@ -53,7 +53,9 @@ def _attempt(setup: Setup, job: Job, hold: Hold | None) -> Attempt:
     if not hold:
         return Attempt(partial(run_program, setup, job), keywords)
     variables = copy_context()
-    caller = Caller(setup.scope.name, setup.config, setup.spiller.run_id, setup.turns)
+    caller = Caller(
+        setup.scope.name, setup.config, setup.spiller.run_id, setup.turns, job.inherit_doubt
+    )
     variables.run(current_caller.set, caller)
     variables.run(hold.become_parent)
     attempt = variables.run(Attempt, tool.fn, keywords)

@@ -52,4 +52,5 @@ async def run_program(setup: Setup, job: Job, /, **keywords: Any) -> Any:
             await batch.finish()
         finally:
             job.stopper = batch.stopper
-            job.doubt = f"made the call {doubt}" if (doubt := batch.doubts.first) else ""
+            if doubt := batch.doubts.first:
+                job.inherit_doubt(doubt)

@@ -63,6 +63,9 @@ async def carry(batch: Batch, job: Job) -> None:
         outcome = _cut_short(job, f"its task could not be run ({label(describe(error), 200)})")
     outcome = batch.conclude(job, outcome)
     await approval.end(outcome)
+    was_cut_off = job.cancelled.done() or outcome.kind == CANCELLED or outcome.was_stopped
+    if job.turn and outcome.status == "skipped" and not (was_cut_off or job.entry.is_resumed):
+        job.turn.note_skip(job.position, outcome)
     await _record(batch, job, outcome, permits)
 
 

@@ -97,6 +97,7 @@ class CallState(BaseModel):
 
     started: bool = False
     outcome: StoredOutcome | None = None
+    skip: StoredOutcome | None = None  # if the last delivery to reach it did not run it
     approval: AskedApproval | None = None
     inputs: str | None = None  # a digest of the values that it took from outside its batch
 
@@ -123,6 +124,9 @@ class CallState(BaseModel):
 
     def asked(self, approval: AskedApproval) -> "CallState":
         return self.model_copy(update={"approval": approval})
+
+    def skipped(self, skip: StoredOutcome | None) -> "CallState":
+        return self.model_copy(update={"skip": skip})
 
     def ended(self, outcome: StoredOutcome) -> "CallState":
         return self.model_copy(update={"outcome": outcome})

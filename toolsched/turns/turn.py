@@ -110,8 +110,8 @@ class Turn:
     ) -> dict[int, Outcome]:
         """Become the owner, and return the outcomes that earlier deliveries have left.
 
-        A failed call that is repeatable runs again, unless this delivery has joined another, or a
-        later one of `ordered_writes` has run. However this ends, `close` must follow.
+        A call that was skipped, or failed and is repeatable, gets another try, unless this delivery
+        has joined another or a later one of `ordered_writes` has run. `close` must always follow.
 
         Raises:
             PlanError: The id was used for other calls.
@@ -182,6 +182,12 @@ class Turn:
         if (state := self._before_start.pop(position, None)) is not None:
             self._record.update(position, state)
 
+    def note_skip(self, position: int, outcome: Outcome) -> None:
+        """It is stored before any later write starts."""
+        if self._is_ours and not self._store_has_failed:
+            skip = StoredOutcome.of(outcome, lambda _: None)
+            self._record.update(position, self._record.state(position).skipped(skip))
+
     async def finish(self, position: int, outcome: Outcome, spill: Spill) -> None:
         """Store how a call has ended, if that is known for good."""
         if self._is_ours and outcome.status in ("ok", "error"):
@@ -249,8 +255,10 @@ class Turn:
     def _recall(self, repeatable: Sequence[bool | None], retry_from: int) -> dict[int, Outcome]:
         def recall(at: int) -> Outcome | None:
             state, read = self._record.state(at), self._store.read_whole
-            if state.outcome and at < retry_from:
-                return state.outcome.load(read)
+            if at < retry_from and (last := state.skip or state.outcome):
+                return last.load(read)
+            if state.skip:
+                self._record.update(at, state.skipped(None))
             return state.recall(repeatable[at], read)
 
         known = list(self._record.calls)
