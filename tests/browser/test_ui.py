@@ -6,12 +6,16 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from flows.source_report import source_report
 from tests.support.approvals import Till
 from tests.support.batches import calls, statuses
+from tests.support.programs import ROOT
 from tests.support.s3 import moto_server
 from tests.support.stores import policy_for
 from toolsched import Call, Scheduler, SpillPolicy, tool
+from toolsched.backends.prefect.server import connect
 from toolsched.core.approvals import as_text
+from toolsched.settings import load_settings
 
 BAIT = "/bait.png"
 MARKUP = f"<img src={BAIT}>![x]({BAIT})"
@@ -63,6 +67,14 @@ def open_artifact(page, run, key):
     page.get_by_role("link", name=key).click()
 
 
+def open_whole_result(page):
+    with page.context.expect_event(
+        "response", lambda got: ".result." in got.url and got.ok
+    ) as opened:
+        page.get_by_role("link", name="Open the whole result").click()
+    return opened.value
+
+
 def test_a_spills_artifact_shows_text_and_its_link_opens_the_exact_bytes(page, policy):
     run = run_of([tool(lambda: TEXT, name="fetch")], calls("fetch"), policy)
     open_artifact(page, run, "spill-fetch-0")
@@ -70,13 +82,39 @@ def test_a_spills_artifact_shows_text_and_its_link_opens_the_exact_bytes(page, p
     preview = page.locator("pre").first
     for line in [*HOSTILE[:5], r"\x1b[31mé😀", "line 9999"]:
         expect(preview).to_contain_text(line)
-    with page.context.expect_event(
-        "response", lambda got: ".result." in got.url and got.ok
-    ) as opened:
-        page.get_by_role("link", name="Open the whole result").click()
 
-    assert opened.value.body() == TEXT.encode()
-    expect(opened.value.frame.locator("body > pre")).to_contain_text(MARKUP)
+    opened = open_whole_result(page)
+    assert opened.body() == TEXT.encode()
+    expect(opened.frame.locator("body > pre")).to_contain_text(MARKUP)
+
+
+def test_the_graph_of_a_users_flow_leads_through_its_calls_to_a_tasks_spill(page, api, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with (server := connect(load_settings())).as_current():
+        run_id = source_report(return_state=True).state_details.flow_run_id
+    api.task_runs(run_id, 4)
+    # The UI draws this on a canvas, where a test can read nothing.
+    nodes = dict(api.ask("GET", f"/flow_runs/{run_id}/graph-v2")["nodes"])
+    (first,) = [node for node in nodes.values() if not node["parents"]]
+    fed = [nodes[child["id"]] for child in first["children"]]
+    (last,) = {child["id"] for node in fed for child in node["children"]}
+    assert sorted(node["label"] for node in fed) == ["grep classes", "grep functions"]
+
+    page.goto(server.run_url(run_id))
+    for node in [*fed, nodes[last]]:
+        page.get_by_role("tab", name="Task Runs").click()
+        page.get_by_role("link", name=node["label"]).click()
+        page.get_by_role("tab", name="Task Inputs").click()
+        for parent in node["parents"]:
+            expect(page.get_by_role("tabpanel")).to_contain_text(parent["id"])
+        page.locator(f"a[href$='{run_id}']").first.click()
+
+    page.goto(server.task_url(last))
+    page.get_by_role("tab", name="Artifacts").click()
+    page.get_by_role("link", name="spill-write-report").click()
+    expect(page.locator("pre").first).to_contain_text("# classes")
+    report = open_whole_result(page).text()
+    assert "class Scheduler:" in report and "def spill_result(" in report
 
 
 def test_the_summary_the_logs_and_the_task_runs_show_names_and_errors_as_text(page, api, scope):
