@@ -23,8 +23,10 @@ def prose(page):
 
 
 @pytest.mark.parametrize("page", [page for page in GUIDES if CODE.search(PAGES[page])])
-def test_the_code_of_a_page_runs_as_one_script(page, tmp_path):
-    run_page(ROOT, page, tmp_path)
+def test_the_code_of_a_page_runs_as_one_script(page, tmp_path, request):
+    is_told_to_export = page == "docs/flows.md"
+    env = {"PREFECT_API_URL": request.getfixturevalue("api").api_url} if is_told_to_export else {}
+    run_page(ROOT, page, tmp_path, env)
 
 
 def test_the_readmes_agent_loop_runs(tmp_path):
