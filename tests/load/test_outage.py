@@ -93,6 +93,17 @@ def test_an_open_run_gets_its_flow_run_once_the_server_is_back(api, wire):
     assert api.flow_run(run.id)["state_type"] == "COMPLETED"
 
 
+def test_a_lasting_run_gets_its_flow_run_while_other_records_are_throttled(wire, monkeypatch):
+    monkeypatch.setattr(outbox, "_MOST_OPENING", 0)
+    wire.meddle = lambda path, forward: 429 if path.endswith("/logs/") else forward()
+    with Scheduler([write], leases=False) as scheduler:
+        scheduler.execute(calls("write"))
+        eventually(lambda: wire.count("/logs/"))
+        with scheduler.open() as run:
+            assert run.url is None and eventually(lambda: run.url)
+        wire.meddle = lambda path, forward: forward()
+
+
 def test_a_later_process_sends_what_one_that_was_killed_has_left(api, wire, tmp_path):
     script = """
 import os

@@ -5,7 +5,7 @@ ends. So memory stays bounded however long the server is away, and an ended run'
 the process. One task sends what is in the spool, whichever process left it there.
 
 A run that ends within a second is packed once, and its flow run is made already ended. One that
-lasts gets its flow run ahead of other records, so that an operator can see and cancel it.
+lasts gets its flow run apart from the spool, so that an operator can see and cancel it.
 """
 
 import asyncio
@@ -64,6 +64,10 @@ class RunRecords:
     @property
     def flow_run(self) -> Json | None:
         return self.made.result() if self.made.done() else None
+
+    @property
+    def age(self) -> float:
+        return time.time() - self.began
 
     @property
     def is_flooded(self) -> bool:
@@ -151,7 +155,7 @@ class Outbox:
         self._corrections: dict[RunRecords, Json] = {}
         self._busy: set[RunRecords] = set()  # since the last packing
         self._rush_until = 0.0
-        self._opening = 0
+        self._making: dict[RunRecords, Future[None]] = {}
         self._has_warned = False
         self._is_sending = False
         self._sender: asyncio.Task[Any] | None = None
@@ -194,26 +198,17 @@ class Outbox:
 
     async def wait_for_flow_run(self, run: RunRecords) -> None:
         """For a bounded time, and not at all if the server is away or others are waiting."""
-        with self._lock:
-            if self.is_away or self._opening >= _MOST_OPENING or self._is_rush:
-                return
-            self._opening += 1
-        making = self.make_flow_run(run)
-        making.add_done_callback(self._has_opened)
-        if not await wait_done(making, _OPEN_SECONDS):
+        if self.is_away or self._is_rush or len(self._making) >= _MOST_OPENING:
+            return
+        if not await wait_done(self.make_flow_run(run), _OPEN_SECONDS):
             self.failed(Unreachable(f"the server has not answered in {_OPEN_SECONDS} seconds"))
 
     def make_flow_run(self, run: RunRecords) -> Future[None]:
         """Make it now. The future is done when that has succeeded or failed."""
-
-        async def make() -> None:
-            try:
-                await self._check()
-                await self._make_flow_run(run)
-            except ServerError as error:
-                self.failed(error)
-
-        return self._start(make())
+        with self._lock:
+            if run not in self._making:
+                self._making[run] = self._start(self._make_flow_run(run))
+            return self._making[run]
 
     def failed(self, error: ServerError) -> None:
         """Warn once, until the server takes records again."""
@@ -256,10 +251,6 @@ class Outbox:
     def _is_rush(self) -> bool:
         return time.monotonic() < self._rush_until
 
-    def _has_opened(self, _: object) -> None:
-        with self._lock:
-            self._opening -= 1
-
     def _wake(self) -> None:
         if not self._is_sending:
             self._is_sending = True
@@ -269,12 +260,13 @@ class Outbox:
         loop, self._sender = asyncio.get_running_loop(), asyncio.current_task()
         timer: asyncio.TimerHandle
 
-        def pack_again() -> None:  # by a timer, which goes on while a request is stuck
+        def tick() -> None:  # by a timer, which goes on while a request is stuck
             nonlocal timer
-            timer = loop.call_later(_PACK_SECONDS, pack_again)
+            timer = loop.call_later(_PACK_SECONDS, tick)
             self._pack()
+            self._make_lasting_runs()
 
-        timer = loop.call_later(_PACK_SECONDS, pack_again)
+        timer = loop.call_later(_PACK_SECONDS, tick)
         try:
             while await self._send_round():
                 pass
@@ -306,11 +298,11 @@ class Outbox:
         try:
             await self._check()
             self.is_away = False
-            await self._serve_open_runs()
+            await self._send_corrections()
             for source in self._spool.due(time.time()):
                 with self._spool.take(source) as parcels:
                     await self._send(parcels)
-                await self._serve_open_runs()
+                await self._send_corrections()
         except ServerError as error:
             self.failed(error)
             if unsure := self._delivery.unsure():
@@ -344,7 +336,7 @@ class Outbox:
         else:
             logger.warning("Records that Prefect has refused for a day are dropped: %s", refusal)
 
-    async def _serve_open_runs(self) -> None:
+    async def _send_corrections(self) -> None:
         for run in list(self._corrections):
             if (state := self._corrections.get(run)) and run.flow_run:
                 with past_refusal(self.failed):
@@ -352,29 +344,35 @@ class Outbox:
                 with self._lock:
                     if self._corrections.get(run) is state:
                         del self._corrections[run]
-        for run in list(self._unmade):
-            if run in self._unmade and not _is_short(run):
-                with past_refusal(self.failed):
-                    await self._make_flow_run(run)
+
+    def _make_lasting_runs(self) -> None:
+        if not self._has_warned:  # or else their parcels find out when the server is back
+            least = _SHORT_SECONDS + _RUSH_SECONDS * self._is_rush
+            for run in [run for run in list(self._unmade) if run.age >= least]:
+                self.make_flow_run(run)
 
     async def _make_flow_run(self, run: RunRecords) -> None:
         parcel = Parcel(run.key, run.fields, run.flow_run, list(run.run_logs))
-        await self._delivery.make_flow_run(parcel, Priority.START)
-        assert parcel.flow_run
-        self.is_away = False
-        with self._lock:
-            self._unmade.pop(run, None)
-        if not run.made.done():
-            run.made.set_result(parcel.flow_run)
+        try:
+            await self._check()
+            await self._delivery.make_flow_run(parcel, Priority.START)
+        except Exception as error:
+            self.failed(error if isinstance(error, ServerError) else ServerError(describe(error)))
+        else:
+            assert parcel.flow_run
+            self.is_away = False
+            if not run.made.done():
+                run.made.set_result(parcel.flow_run)
+        finally:
+            with self._lock:
+                del self._making[run]
+                if run.made.done():
+                    self._unmade.pop(run, None)
 
     def _pack(self, *, everything: bool = False) -> None:
         with self._lock:
             self._busy.clear()
-            held = set() if everything else {run for run in self._unmade if _is_short(run)}
+            held = {run for run in self._unmade if run.age < _SHORT_SECONDS and not everything}
             runs, self._unpacked = self._unpacked - held, self._unpacked & held
         for run in runs:
             run.pack(self._spool)
-
-
-def _is_short(run: RunRecords) -> bool:
-    return time.time() - run.began < _SHORT_SECONDS
