@@ -137,12 +137,14 @@ class Outbox:
 
     def __init__(
         self,
+        address: str,
         delivery: Delivery,
         spool: Spool,
         check: Callable[[], Awaitable[None]],
         start: Callable[[Coroutine[Any, Any, None]], Future[None]],
     ) -> None:
         self.is_away = False  # whether the last request found no server
+        self._address = address
         self._delivery = delivery
         self._spool = spool
         self._check = check
@@ -201,7 +203,7 @@ class Outbox:
         if self.is_away or self._is_rush or len(self._making) >= _MOST_OPENING:
             return
         if not await wait_done(self.make_flow_run(run), _OPEN_SECONDS):
-            self.failed(Unreachable(f"the server has not answered in {_OPEN_SECONDS} seconds"))
+            self.timed_out()
 
     def make_flow_run(self, run: RunRecords) -> Future[None]:
         """Make it now. The future is done when that has succeeded or failed."""
@@ -216,6 +218,10 @@ class Outbox:
         if not self._has_warned:
             self._has_warned = True
             logger.warning("Records for the Prefect UI are kept, and will be sent later: %s", error)
+
+    def timed_out(self) -> None:
+        """A wait for the server has been given up, so the next ones are spared."""
+        self.failed(Unreachable(f"the Prefect server at {self._address} is slow to answer"))
 
     def resume(self) -> None:
         """Send what earlier processes have left."""

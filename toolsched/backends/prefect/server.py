@@ -109,7 +109,7 @@ class Server:
         # The local server keeps its database when its port changes.
         which = "local" if token else hashlib.sha256(self.address.encode()).hexdigest()[:16]
         unsent = spool.Spool(home / "outbox" / spool.VERSION / which)
-        self.outbox = Outbox(delivery, unsent, self.check, self.start)
+        self.outbox = Outbox(self.address, delivery, unsent, self.check, self.start)
         self.watch = Watch(self.channel, self.start)
         self.waits_shown = Quota(per_second=5, at_once=25)  # waits are most when it is busiest
         self.limits = ScopeLimits(self.channel)
@@ -296,7 +296,7 @@ class Server:
                 return
             if self.outbox.progress == before:
                 break
-        self.outbox.failed(Unreachable(f"the Prefect server at {self.address} is behind"))
+        self.outbox.timed_out()
 
     def release_leases(self) -> None:
         """Give back the leases that only linger, and wait for that for a bounded time."""
