@@ -8,7 +8,7 @@ import time
 import uuid
 from collections import Counter, defaultdict
 from datetime import datetime
-from statistics import median, quantiles
+from statistics import median
 
 import cyclopts
 import psutil
@@ -16,6 +16,7 @@ import psutil
 from benchmarks.bench_server import fresh_home
 from tests.support.postgres import free_port, stock_prefect
 from tests.support.prefect_api import Api
+from tests.support.waiting import eventually
 
 _UP_SECONDS = 20
 _CALL_SECONDS = 0.05
@@ -123,6 +124,7 @@ def main(*, seconds: float = 300, per_second: float = 5, batch_id: bool = False)
             with stock_prefect(**place) as api_url:
                 os.environ["PREFECT_API_URL"] = api_url
                 service.start()
+                eventually(lambda: service.spans or service.failed, timeout=180)
                 time.sleep(_UP_SECONDS)
                 service.phase = "stopped"
             time.sleep(seconds)
@@ -136,10 +138,10 @@ def main(*, seconds: float = 300, per_second: float = 5, batch_id: bool = False)
                 faults = {"turns failed": service.failed} | _audit(api, service.spans)
         finally:
             service.phase = None
-    print("| Server | Turns | Median, ms | 99th percentile, ms | Peak memory, MB |")
+    print("| Server | Turns | Median, ms | Slowest, ms | Peak memory, MB |")
     print("|---|--:|--:|--:|--:|")
     for phase, taken in service.seconds.items():
-        times = f"{1000 * median(taken):.0f} | {1000 * quantiles(taken, n=100)[-1]:.0f}"
+        times = f"{1000 * median(taken):.0f} | {1000 * max(taken):.0f}"
         print(f"| {phase} | {len(taken):,} | {times} | {max(service.memory[phase]) / 1e6:.0f} |")
     print(f"\nThe server had caught up within {caught_up:.0f} s of its return.")
     print(", ".join(f"{what}: {count}" for what, count in faults.items()))
