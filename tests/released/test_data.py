@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.released import writer
-from tests.released.writer import TEXT, batch
+from tests.released.writer import TEXT, batch, id_of
 from tests.support.batches import statuses
 from tests.support.mcp_oauth import Authority
 from tests.support.mcp_proxied import running
@@ -61,7 +61,7 @@ def old(request, written, releases, tmp_path, monkeypatch):
     with Scheduler(writer.tools(ran.append), approval_wait=0) as scheduler:
 
         def resume(name, **options):
-            return scheduler.execute(batch(name), batch_id=name, **options)
+            return scheduler.execute(batch(name), batch_id=id_of(name), **options)
 
         yield SimpleNamespace(scheduler=scheduler, resume=resume, ran=ran, left=left, folder=folder)
 
@@ -83,7 +83,7 @@ def test_a_finished_batch_gives_its_results_and_keeps_its_id(old):
     first, second = old.resume("finished")
     assert (first.value, second.output, old.ran) == (TEXT, "Error: OSError: full", [])
     with pytest.raises(PlanError):
-        old.scheduler.execute(batch("cut"), batch_id="finished")
+        old.scheduler.execute(batch("cut"), batch_id=id_of("finished"))
 
 
 @each_writer

@@ -18,6 +18,11 @@ BATCHES = {
 QUESTIONS = ("open", "approved", "denied", "used")
 
 
+def id_of(name):
+    """Writers have a store each, and the server refuses one id from two stores."""
+    return f"{name}-{os.environ['TOOLSCHED_SCOPE']}"
+
+
 def batch(name):
     specs = BATCHES.get(name, [("send", {"to": "a"}), ("refund", {"order": name})])
     return [{"id": str(n), "name": t, "arguments": given} for n, (t, given) in enumerate(specs)]
@@ -65,23 +70,25 @@ def main(version):
     options = {"approval_wait": 0} if asks else {}
     scheduler = Scheduler(tools(hang, asks=asks), **options)
     with scheduler.open() as run:
-        echoed, _ = scheduler.execute(batch("finished"), batch_id="finished")
+        echoed, _ = scheduler.execute(batch("finished"), batch_id=id_of("finished"))
     left = {"run": run.id, "locator": echoed.spill.locator}
 
     for name in QUESTIONS if asks else ():
-        scheduler.execute(batch(name), batch_id=name)
+        scheduler.execute(batch(name), batch_id=id_of(name))
         (left[name],) = (a.id for a in scheduler.approvals() if a.arguments == {"order": name})
     if asks:
         scheduler.approve(left["approved"])
         scheduler.deny(left["denied"], "Too much.")
         scheduler.approve(left["used"])
-        scheduler.execute(batch("used"), batch_id="used")
+        scheduler.execute(batch("used"), batch_id=id_of("used"))
     Path("left.json").write_text(json.dumps(left))
 
     for name in ("unfinished", "cut"):
         # With no scope, so that neither waits for the other, and death leaves no slot held.
         dying = Scheduler(tools(hang, asks=asks), scope=None)
-        threading.Thread(target=lambda s=dying, n=name: s.execute(batch(n), batch_id=n)).start()
+        threading.Thread(
+            target=lambda s=dying, n=name: s.execute(batch(n), batch_id=id_of(n))
+        ).start()
         assert hanging.acquire(timeout=100)
     os._exit(0)
 
