@@ -160,3 +160,13 @@ async def test_waiting_calls_share_one_request_a_look(till, api, monkeypatch):
     cancel.set()
     await running
     assert asked[1:] == [10]
+
+
+def test_an_answer_whose_form_meets_a_conflict_still_goes_to_the_store(till, api):
+    """As the later of two answers at once does on PostgreSQL."""
+    till.resume(BATCH)
+    (approval,) = till.open()
+    rival = {"key": "approval-response", "value": '{"decision": "approve"}'}
+    api.ask("POST", f"/flow_runs/{form_id(approval)}/input", rival)
+    till.scheduler().approve(approval.id)
+    assert statuses(till.resume(BATCH)) == ["ok"]
