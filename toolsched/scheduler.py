@@ -413,7 +413,9 @@ def _load_settings(
 
 def _unless_only_found(source: McpSource | None) -> McpSource | None:
     """A program that brings its own tools gets no servers from the folder that it runs in."""
-    trusted = _load_settings(None, {}).mcp if source else None
+    from toolsched.settings import FILE, default_file
+
+    trusted = _load_settings(None, {}).mcp if source and default_file() is FILE else source
     if source and not trusted:
         logger.warning(
             "The MCP servers in this folder's toolsched.toml are not started, as the scheduler was "
