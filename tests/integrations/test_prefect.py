@@ -87,6 +87,8 @@ def broken():
 def failure(future):
     with pytest.raises(CallError) as raised:
         future.result(PATIENCE)
+    assert "Result(" not in repr(raised.value)
+    assert pickle.loads(pickle.dumps(raised.value)).result == raised.value.result
     return raised.value.result
 
 

@@ -51,11 +51,12 @@ class CallError(ToolschedError):
     """Raised by the Prefect future of a call that is not `ok`. `result` is the call's."""
 
     def __init__(self, result: Result) -> None:
-        super().__init__(result)
+        # Prefect logs an error's repr, so that must not have the result, whose link has a key.
+        super().__init__(f"call '{label(result.id)}' ({label(result.name)}): {result.output}")
         self.result = result
 
-    def __str__(self) -> str:
-        return f"call '{label(self.result.id)}' ({label(self.result.name)}): {self.result.output}"
+    def __reduce__(self) -> tuple[type["CallError"], tuple[Result]]:
+        return CallError, (self.result,)
 
 
 class ToolError(ToolschedError):

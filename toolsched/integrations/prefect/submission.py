@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 from prefect.context import FlowRunContext
 from prefect.futures import PrefectFutureList
@@ -19,7 +18,8 @@ from toolsched.core.errors import ToolschedError
 from toolsched.integrations.prefect.futures import FlowCall
 from toolsched.integrations.prefect.upstream import Upstreams
 from toolsched.run import Run, current_run, perform
-from toolsched.runtime.options import Default, Options
+from toolsched.runlog.labels import RunLabels
+from toolsched.runtime.options import BatchOptions, Default, Options
 from toolsched.runtime.work import Calls, Work
 from toolsched.scheduler import Scheduler
 from toolsched.threads import block_on, call_soon, start_thread
@@ -31,17 +31,7 @@ logger = logging.getLogger("toolsched")
 
 
 def submit(
-    scheduler: Scheduler,
-    calls: Calls,
-    wait_for: Any = None,
-    *,
-    context: Any = None,
-    cancel: threading.Event | None = None,
-    batch_id: str | None = None,
-    scope: str | Default | None = Default.SETTING,
-    name: str | None = None,
-    tags: Iterable[str] = (),
-    metadata: Mapping[str, Any] | None = None,
+    scheduler: Scheduler, calls: Calls, wait_for: Any = None, **options: Unpack[BatchOptions]
 ) -> PrefectFutureList[Any]:
     """Start a batch in the current flow, and return at once with a future for each call.
 
@@ -59,16 +49,17 @@ def submit(
     flow = FlowRunContext.get()
     if not flow or isinstance(flow, OwnFlowContext):
         raise ToolschedError("submit works inside a Prefect flow; elsewhere, use execute")
+    given = Options.of(options, BatchOptions)
+    if given.batch_id is not None:
+        checked_batch_id(given.batch_id)
     # A run of its own, since leaving an open one would cancel the calls.
-    if around := current_run(scheduler._config):
-        context = around._context if context is None else context
-        scope = around._scope if scope is Default.SETTING else scope
-    run = scheduler.open(scope=scope, name=name, tags=tags, metadata=metadata)
-    options = Options(context, cancel, None if batch_id is None else checked_batch_id(batch_id))
+    around = current_run(scheduler._config)
+    scope = around._scope if around and given.scope is Default.SETTING else given.scope
+    run = scheduler._new_run(scope, around._context if around else None, given.labels)
 
     submission = _Submission(Work.of_calls(calls), wait_for)
     if submission.calls:
-        ended = start_thread(submission.run, run, options)
+        ended = start_thread(submission.run, run, replace(given, labels=RunLabels()))
         for owner in (internals.unfinished_in(flow), scheduler._submitted):
             owner.add(ended, submission.cancel)
     return PrefectFutureList(each.future for each in submission.calls)  # type: ignore[abstract]
