@@ -9,7 +9,10 @@ from datetime import timedelta
 
 import pytest
 from prefect import allow_failure, flow, runtime, task
+from prefect.context import FlowRunContext
+from prefect.exceptions import Pause
 from prefect.futures import PrefectFutureList, as_completed
+from prefect.states import Suspended
 from prefect.task_runners import TaskRunner
 from prefect.utilities.annotations import quote
 
@@ -265,6 +268,25 @@ async def test_a_flow_that_is_cut_short_cancels_its_calls(bench, how):
 
     await asyncio.gather(pipeline(), return_exceptions=True)
     assert [failure(each).status for each in futures] == ["interrupted", "skipped"]
+
+
+def test_a_suspended_flow_lets_running_calls_end_and_skips_the_rest(bench):
+    futures = []
+
+    @flow
+    def pipeline():
+        writes = (call(id_, "write", value="same") for id_ in "bc")
+        futures.extend(bench.submit(call("a", "hold"), *writes))
+        assert bench.began.wait(PATIENCE)
+        FlowRunContext.get().flow_run_suspension_request.mark_requested(Suspended())
+        bench.go.set()
+
+    with pytest.raises(Pause):
+        pipeline()
+    assert futures[0].state.is_completed()
+    assert {failure(each).output for each in futures[1:]} == {
+        "Skipped: the flow run was suspended."
+    }
 
 
 TEXT = "".join(f"line {number}\n" for number in range(10_000))

@@ -17,12 +17,13 @@ from prefect.context import FlowRunContext
 from prefect.futures import PrefectConcurrentFuture
 from prefect.states import Cancelled, Completed, Failed
 
-from toolsched.backends.prefect.internals import clients, engine
+from toolsched.backends.prefect.internals import clients, engine, flows
 from toolsched.backends.prefect.limits import tag
 from toolsched.backends.prefect.lines import call_name
 from toolsched.backends.prefect.server import Server
 from toolsched.core.calls import Outcome
 from toolsched.runlog.entry import LogEntry
+from toolsched.runtime.job import Refused
 from toolsched.runtime.protocols import Task
 from toolsched.values.text import label
 
@@ -53,6 +54,8 @@ class Tasks:
     async def run(self, task: Task, body: _Body) -> None:
         async with self._of_this_loop().starts:
             await asyncio.sleep(0)  # one a turn, or the first tool would wait for every set-up
+        if flows.is_suspended(self._context):
+            raise Refused(Outcome.skipped("the flow run was suspended"))
         await self._as_task(task, body, task.tags, ())
 
     def waiting(self, task: Task, why: str) -> None:

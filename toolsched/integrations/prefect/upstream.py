@@ -14,7 +14,7 @@ from prefect.utilities.collections import StopVisiting, visit_collection
 
 from toolsched.backends.prefect.internals.futures import upstream_value
 from toolsched.core.calls import Outcome
-from toolsched.threads import run_in_thread, wait_done
+from toolsched.threads import new_future, run_in_thread, wait_done
 from toolsched.values.references import Source
 from toolsched.values.text import label
 
@@ -37,7 +37,9 @@ class Upstream:
 
     async def _resolve(self) -> Source | Outcome:
         if isinstance(self._given, PrefectConcurrentFuture):  # which takes no thread to wait for
-            await wait_done(self._given.wrapped_future)
+            ended = new_future()
+            self._given.add_done_callback(ended.set_result)
+            await wait_done(ended)
         return await run_in_thread(self._fetch)
 
     def _fetch(self) -> Source | Outcome:

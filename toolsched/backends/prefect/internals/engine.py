@@ -9,6 +9,7 @@ from typing import Any
 from uuid import UUID
 
 from prefect import Task
+from prefect._flow_run_suspension import FlowRunSuspensionRequest
 from prefect._internal.uuid7 import uuid7
 from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.objects import FlowRun, State, TaskRun, TaskRunPolicy, TaskRunResult
@@ -35,6 +36,7 @@ class _CallRun(TaskRun):
 _CallRun.flow_run_id = property(lambda run: run._flow_run.id)  # type: ignore[assignment]
 
 _NO_SPAN = RunTelemetry(_enabled=False)  # a call has one of its own, on every back end
+_NEVER_SUSPENDED = FlowRunSuspensionRequest()
 _RUNNING: State[Any] = Running()
 _BLANK_RUN = _CallRun(
     task_key="",
@@ -151,7 +153,8 @@ async def run_task(
     )
     engine = _Engine(task, _ENGINE_LOGGER, parameters, run, _telemetry=_NO_SPAN)
     engine.flow, engine.late_tags, engine.emit = flow, late_tags, emit
-    with flow.model_copy():
+    # Or a suspension would raise through the engine, and leave the call without a result.
+    with flow.model_copy(update={"flow_run_suspension_request": _NEVER_SUSPENDED}):
         await engine.run_to_end()
     return engine.state
 

@@ -90,6 +90,11 @@ def as_pause_in_process(state: dict[str, Any]) -> dict[str, Any] | None:
     return {"type": "PAUSED", "state_details": {"pause_timeout": details.get("pause_timeout")}}
 
 
+def is_suspended(context: FlowRunContext) -> bool:
+    """Whether Prefect is about to end a user's flow, for a worker to run it again later."""
+    return context.flow_run_suspension_request.is_requested()
+
+
 def ignore_suspension(context: FlowRunContext) -> None:
     """Or the engine would end the process at its next task, with calls still running."""
     vars(context.flow_run_suspension_request)["get_state"] = lambda: None
