@@ -32,6 +32,7 @@ class CallHistory:
     was_offered_a_yes: bool = False
     questions: set[str] = field(default_factory=set)
     told: list[str] | None = None  # its status and output, as a caller first got them
+    refusal: list[str] | None = None
 
 
 class FleetAudit:
@@ -101,7 +102,9 @@ class FleetAudit:
                 # A process may also die between storing a write's start and beginning it.
                 suspects = call.begun_by or self._sent_to[turn]
                 self._check("false interrupted", key, self._dead.isdisjoint(suspects))
-            if told[0] != "pending":
+            if _is_refusal(told) and not call.begun_by:  # a later delivery may yet run it
+                call.refusal = told
+            elif told[0] != "pending":
                 call.told = call.told or told
                 self._check("deliveries that disagree", key, call.told != told)
 
@@ -109,6 +112,9 @@ class FleetAudit:
         is_in_doubt = False
         for position, call in enumerate(self._turns[turn]):
             key, runs = f"{turn}/{position}", len(call.begun_by)
+            if call.refusal and not (call.told or runs):
+                self.counts["skipped as the server did not answer"] += 1
+                continue
             status, output = call.told or ["unanswered", ""]
             self.counts[status] += 1
             self.counts["approvals"] += len(call.questions)
@@ -135,3 +141,8 @@ class FleetAudit:
     def _check(self, fault, key, has_happened):
         if has_happened:
             self.faults[fault].append(key)
+
+
+def _is_refusal(told):
+    """On an overloaded machine the server times out, and a call that needs a lease is skipped."""
+    return told[0] == "skipped" and "is unreachable" in told[1]

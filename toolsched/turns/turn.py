@@ -37,7 +37,9 @@ from toolsched.turns.registry import Registry, store_id
 from toolsched.turns.store_check import check_exclusive
 from toolsched.values.text import label
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
+_FIRST_PAUSE = 0.01
+# A death shows at once on this machine, and only after a long silence on any other.
+_LONGEST_PAUSE_HERE, _LONGEST_PAUSE_ELSEWHERE = 1, 3
 _UNSTORED = "the call is not repeatable, and its start could not be stored"
 
 # A turn that the store failed to open may be ours all the same, if only the reply was lost. That
@@ -250,7 +252,8 @@ class Turn:
             if waited > 1 and not is_told:
                 is_told = True
                 self._warn(f"Waiting for {what}, which {owner} is running.")
-            pause = min(1.3 * pause, _LONGEST_PAUSE)
+            is_here = owner.machine == this_process().machine
+            pause = min(1.4 * pause, _LONGEST_PAUSE_HERE if is_here else _LONGEST_PAUSE_ELSEWHERE)
 
     def _recall(self, repeatable: Sequence[bool | None], retry_from: int) -> dict[int, Outcome]:
         def recall(at: int) -> Outcome | None:
