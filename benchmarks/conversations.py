@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -112,10 +111,7 @@ def on_postgres(options):
 def _table(scores):
     """A column that no row has is left out."""
     (count,) = {row.count for row in scores}
-    cells = {
-        "Who": [row.who for row in scores],
-        "Style": [row.style for row in scores],
-    }
+    cells = {"Who": [row.who for row in scores], "Style": [row.style for row in scores]}
     for heading, field, form in [
         ("One alone, s", "alone", "{:.2f}".format),
         (f"Last of {count}, s", "seconds", "{:.2f}".format),
@@ -156,17 +152,18 @@ async def _play(server_pid, row, rounds, waits_for_records):
     alone = []
     for _ in range(rounds):
         await settle()
-        alone.append((await _at_once(converse, 1)).seconds)
+        alone.append(await _at_once(converse, 1))
     await settle()
     began = datetime.now(UTC)
     score = await _at_once(converse, row.count)
-    score.alone = median(alone) if alone else None
+    score.alone = median(each.seconds for each in alone) if alone else None
+    score.failed += sum(each.failed for each in alone)
     if row.is_recorded and waits_for_records:
         expected = row.count * agents.TURNS * len(agents.CALLS)
         found = await asyncio.to_thread(_await_records, began, expected)
         score.records, score.missing, score.unended = found
     elif row.is_recorded:
-        _stop(server_pid)  # or this process would stay to send them
+        psutil.Process(server_pid).kill()  # or this process would stay to send them
     return score
 
 
@@ -176,11 +173,6 @@ def _settle(server, row):
     if row.is_recorded or row.who == ON_PREFECT:
         backends.wait_for_records()
         until_idle(server, pause=0)
-
-
-def _stop(pid):
-    with suppress(psutil.NoSuchProcess):
-        psutil.Process(pid).kill()
 
 
 async def _at_once(converse, count):
