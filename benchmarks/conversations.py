@@ -88,7 +88,8 @@ def ten_times_as_many(options):
         with stock_server() as server:
             if (row := Row(DEFAULTS, style, few)) not in _on_sqlite:
                 _on_sqlite[row] = _score(server, row)
-            for row in (Row(IN_PROCESS, style, many), Row(DEFAULTS, style, many)):
+            for who in (IN_PROCESS, DEFAULTS) if options.thorough else (DEFAULTS,):
+                row = Row(who, style, many)
                 scores[row] = _score(server, row, waits_for_records=options.thorough)
     yield _table(scores)
     for style in STYLES:
@@ -102,8 +103,9 @@ def ten_times_as_many(options):
 def on_postgres(options):
     count = options.conversations
     rows = [Row(who, style, count) for who in (DEFAULTS, UNLEASED) for style in STYLES]
+    rows += [Row(ON_PREFECT, "", count)] if options.thorough else []
     with stock_server(on_postgres=True) as server:
-        scores = {row: _score(server, row, 1) for row in [*rows, Row(ON_PREFECT, "", count)]}
+        scores = {row: _score(server, row, rounds=1) for row in rows}
     yield _table(scores)
     yield from _faults(f"{count} on PostgreSQL", scores)
 

@@ -39,22 +39,27 @@ _WAYS = {
 }
 
 
-def report(options):
+def times(options):
     from benchmarks.bench_server import fresh_server  # not for the server or the proxy to load
 
     with fresh_server() as server:
-        times = asyncio.run(_times(server, options.rounds))
-        memory = asyncio.run(_memories(10 * options.calls))
-    rows = [[way, *(f"{ms:.2f}" for ms in each.values())] for way, each in times.items()]
-    yield Table(["Median ms a call", *_WORK], rows)
-    rows = [[way, *(f"{size:.1f}" for size in sizes.values())] for way, sizes in memory.items()]
-    yield Table(["MB after", *(f"{done:,} calls" for done in memory[DEFAULTS])], rows)
-
+        found = asyncio.run(_times(server, options.rounds))
+    rows = [[way, *(f"{ms:.2f}" for ms in each.values())] for way, each in found.items()]
+    yield Table(["Median ms a call", *map(str.capitalize, _WORK)], rows)
     for way, kinds, limit in [(IN_PROCESS, _WORK, 1), (DEFAULTS, BURSTS, 2)]:
         for what in kinds:
-            ratio = times[way][what] / times[PROXY][what]
+            ratio = found[way][what] / found[PROXY][what]
             yield Target(f"{way}, {what}: times the proxy", ratio, "at most", limit)
-    for way, sizes in memory.items():
+
+
+def memory(options):
+    from benchmarks.bench_server import fresh_server
+
+    with fresh_server():
+        found = asyncio.run(_memories(10 * options.calls))
+    rows = [[way, *(f"{size:.1f}" for size in sizes.values())] for way, sizes in found.items()]
+    yield Table(["MB after", *(f"{done:,} calls" for done in found[DEFAULTS])], rows)
+    for way, sizes in found.items():
         first, *_, last = sizes.values()
         yield Target(f"{way}: growth of memory, in %", 100 * (last / first - 1), "under", 5)
 

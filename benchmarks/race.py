@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
 from statistics import median
 
 from benchmarks.bench_server import SPAWN, fresh_server, in_a_fresh_process, until_idle
@@ -25,6 +26,7 @@ from benchmarks.workloads import WORKLOADS, world
 from toolsched import Call, Scheduler, backends
 
 _OFF_PREFECT = (IN_PROCESS, UNRECORDED, "LangGraph")
+_CLOSE_TO_A_TARGET = list(product([DEFAULTS, UNLEASED], ["W2 open", "W3 open"]))
 _runner = asyncio.Runner()
 
 
@@ -78,14 +80,12 @@ def racing(contestants):
 
 def _race(server, options):
     with racing(CONTESTANTS) as (play, scores):
-        for round_ in range(options.rounds):
-            for who in (DEFAULTS, UNLEASED) if round_ and not options.thorough else CONTESTANTS:
-                for what, workload in WORKLOADS.items():
-                    if who not in _OFF_PREFECT:  # an open run has a pause of its own
-                        until_idle(server, pause=0 if workload.in_open_run else 1)
-                    play(who, what)
-                if who not in _OFF_PREFECT:
-                    until_idle(server, pause=0)
+        everything = list(product(CONTESTANTS, WORKLOADS))
+        again = everything if options.thorough else _CLOSE_TO_A_TARGET
+        for who, what in everything + again * (options.rounds - 1):
+            if who not in _OFF_PREFECT:  # an open run has a pause of its own
+                until_idle(server, pause=0 if WORKLOADS[what].in_open_run else 1)
+            play(who, what)
         until_idle(server)
         for _ in range(5 * options.rounds):  # these take milliseconds, and are close
             for who in _OFF_PREFECT:

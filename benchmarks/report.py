@@ -1,6 +1,9 @@
 """What a part of the benchmark is given, and the tables and targets that it gives back."""
 
 import operator
+import sys
+import time
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,3 +48,15 @@ class Target:
     @property
     def row(self):
         return [self.what, f"{self.result:.4g}", f"{self.bound} {self.limit:.3g}"]
+
+
+def findings_of(name, part, options):
+    """The tables and targets of a part. One that breaks has none, and the others go on."""
+    began = time.monotonic()
+    try:
+        return list(part(options))
+    except Exception:
+        traceback.print_exc()
+        return []
+    finally:
+        print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)

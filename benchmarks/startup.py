@@ -25,7 +25,7 @@ def _time(arguments):
 
 def report(options):
     """The interpreter's own start is included."""
-    rounds = [[*map(_time, COMMANDS.values())] for _ in range(2 * options.rounds - 1)]
+    rounds = [[*map(_time, COMMANDS.values())] for _ in range(options.rounds)]
     seconds = dict(zip(COMMANDS, map(median, zip(*rounds, strict=True)), strict=True))
     rows = [[f"`{command}`", f"{1000 * each:,.0f}"] for command, each in seconds.items()]
     yield Table(["In a fresh process", "Median ms"], rows)
