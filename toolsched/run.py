@@ -183,7 +183,9 @@ class Run:
     async def _begin(self, backend: "Backend") -> None:
         from toolsched.runtime.open_run import OpenRun
 
-        recorder = await backend.record(self._labels, self._inherited, wants_url=self._is_attended)
+        recorder = await backend.record(
+            self._labels, self._scope, self._inherited, wants_url=self._is_attended
+        )
         self._opened, self._opener = (
             OpenRun(
                 self._config,

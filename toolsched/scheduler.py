@@ -27,7 +27,7 @@ from toolsched.localserver.control import with_sign_in_link
 from toolsched.mcp.config import McpSource, read_config
 from toolsched.mcp.entry import ServerConfig
 from toolsched.run import Run, current_run, perform, perform_stream, read_message, unattended
-from toolsched.runlog.labels import RunLabels, name_for
+from toolsched.runlog.labels import RunLabels, name_for, name_prefix
 from toolsched.runlog.replay import LoggedRun
 from toolsched.runlog.shapers import Shaper
 from toolsched.runtime.config import BeforeCall, Config
@@ -349,23 +349,26 @@ class Scheduler:
         if run := current_run(self._config):
             return await perform(run, work, options)
         tools = (self._config.toolbox.traits(each.call, each.tool).tool for each in work.requests)
-        name = options.labels.name or name_for(tool.name if tool else None for tool in tools)
-        labels = replace(options.labels, name=name)
-        async with unattended(self._new_run(options.scope, None, labels)) as run:
-            return await perform(run, work, replace(options, labels=RunLabels()))
+        name = name_for(tool.name if tool else None for tool in tools)
+        async with unattended(self._new_run(options.scope, None, options.labels, name)) as run:
+            return await perform(run, work, options)
 
     async def _perform_stream(self, events: Events, options: Options) -> Reply:
         if run := current_run(self._config):
             return await perform_stream(run, events, options)
         async with unattended(self._new_run(options.scope, None, options.labels)) as run:
-            return await perform_stream(run, events, replace(options, labels=RunLabels()))
+            return await perform_stream(run, events, options)
 
-    def _new_run(self, scope: str | Default | None, context: Any, labels: RunLabels) -> Run:
+    def _new_run(
+        self, scope: str | Default | None, context: Any, labels: RunLabels, tools: str = ""
+    ) -> Run:
         is_named = scope is not Default.SETTING or self._names_scope
         if scope is Default.SETTING:
             caller = current_caller.get()
             inherits = caller and (caller.scheduler is self._config or not is_named)
             scope = caller.scope if caller and inherits else self._config.settings.scope
+        if tools and not labels.name:
+            labels = replace(labels, name=name_prefix(scope, self._config.settings.scope) + tools)
         return Run(self._config, scope, context, labels, is_named)
 
 

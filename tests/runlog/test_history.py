@@ -227,3 +227,22 @@ def test_a_short_id_tells_apart_the_runs_of_one_flow_run(ask, old_home, old_log)
     log_calls(old_home, joined, [], now())
     assert ask("show", old_log.stem[:8])["id"] == old_log.stem
     assert ask("show", f"{old_log.stem[:8]}-abc123")["id"] == joined
+
+
+def test_each_call_has_its_turn_and_is_found_by_it(command, ask, old_home):
+    scheduler, labels = Scheduler([echo, fail]), {"tags": ["vip"], "metadata": {"cart": 7}}
+    with scheduler.open(metadata={"user": 17}) as run:
+        scheduler.execute(calls("echo"))
+        scheduler.execute(calls("echo", "fail"), batch_id="b-2", name="check\x1bout", **labels)
+
+    first, *second = scheduler.replay(run.id).calls
+    assert (first.turn, first.batch_id, first.turn_name, first.turn_tags) == (1, None, None, [])
+    for call in second:
+        assert (call.turn, call.batch_id, call.turn_name) == (2, "b-2", "check\\x1bout")
+        assert (call.turn_tags, call.turn_metadata) == (["vip"], {"cart": 7})
+    assert (old_home / "runs" / f"{run.id}.jsonl").read_text().count("cart") == 1
+
+    for flags in ("--turn 2", "--batch-id b-2", "--metadata cart=7 --metadata user=17"):
+        assert [each["counts"] for each in ask("show", *flags.split())] == [{"ok": 1, "error": 1}]
+    heading = "── Turn 2 ──\nName     check\\x1bout\nBatch    b-2\nTags     vip\nMetadata cart=7\n"
+    assert heading in command("show", run.id)[1]

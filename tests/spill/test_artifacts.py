@@ -26,19 +26,21 @@ def published(api, batch, **options):
 
 
 def cells(table):
-    rows = table.replace("\N{NO-BREAK SPACE}", " ").splitlines()[2:]
+    """Without the heading of the run's one turn."""
+    rows = table.replace("\N{NO-BREAK SPACE}", " ").splitlines()[3:]
     return [row.removeprefix("| ").removesuffix(" |").split(" | ") for row in rows]
 
 
 def test_the_summary_says_how_each_call_ended_and_why_it_waited(api):
     batch = calls("look", "look", "change", ("look", {"lines": 10_000}))
     results, found = published(api, batch, scope=None)
-    _, failed, _, others, graph = found["toolsched-summary"].split("\n\n")
+    largest, _, failed, _, others, graph = found["toolsched-summary"].split("\n\n")
     ((call, result, error, *_),), (*_, last) = cells(failed), cells(others)
 
     assert re.fullmatch(r"\[`change 2`\]\(<http://.*/v2/runs/task-run/[\w-]+>\)", call)
     assert (result, error) == ("✗ error", "`ValueError`")
     link = results[3].spill.url.partition("?")[0]
+    assert largest.startswith("The largest result is [98.9\N{NO-BREAK SPACE}KB]")
     assert last[1:3] == [f"✓ ok [98.9 KB](<{link}>)", "parallel: read-only"]
     assert re.fullmatch(r"[\d.]+ m?s: `'2' \(change\) is ahead of it`", last[4])
     assert re.findall(r"n(\d) --> n(\d)", graph) == [("1", "3"), ("2", "3"), ("3", "4")]

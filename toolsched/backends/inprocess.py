@@ -1,7 +1,6 @@
 """The back end that records nothing beyond the run's log, and needs no server."""
 
 import logging
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from uuid import uuid4
@@ -26,7 +25,7 @@ class InProcess:
     forms = registry = None
 
     async def record(
-        self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool
+        self, labels: RunLabels, scope: str | None, inherited: Recorder | None, *, wants_url: bool
     ) -> Recorder:
         return _Unrecorded()
 
@@ -45,7 +44,7 @@ class _Unrecorded:
         self.cancelled: Future[None] = new_future()
         self.pause = Pause()
 
-    def expect(self, tool: str | None) -> None:
+    def expect(self, entry: LogEntry, *, is_known: bool) -> None:
         pass
 
     def waiting(self, task: Task, cause: Cause) -> bool:
@@ -75,5 +74,5 @@ class _Unrecorded:
     def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None:
         pass
 
-    def close(self, ending: Ending, message: str, counts: Counter[Status]) -> None:
+    def close(self, ending: Ending, message: str) -> None:
         pass

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice
+from itertools import groupby, islice
 from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
@@ -16,6 +16,7 @@ from toolsched.cli.flags import PLAIN, Flag, Several
 from toolsched.cli.terminal import clipped, emit, emit_json, glimpse, lines, out, say, status, warn
 from toolsched.core.errors import ConfigError, StoreError
 from toolsched.localserver.control import sign_in_link
+from toolsched.runlog.labels import name_prefix
 from toolsched.runlog.query import Query, as_typed, parse_moment
 from toolsched.runlog.replay import LoggedCall, LoggedRun, LoggedStatus, short_id
 from toolsched.runlog.stats import by_tool
@@ -38,7 +39,11 @@ class Filters:
     since: str | None = None
     """Only what started or ended since: an age such as `2h`, or a date or time in ISO 8601."""
     metadata: Several = ()
-    """Only runs whose metadata has `KEY=VALUE`. Repeat it to require more."""
+    """Only runs and turns whose metadata has `KEY=VALUE`. Repeat it to require more."""
+    turn: Annotated[Sequence[int], PLAIN] = ()
+    """Only calls of the turn that has this number in its run. Repeat it for more."""
+    batch_id: Several = ()
+    """Only calls of the turn with this `batch_id`. Repeat it for more."""
 
     def query(self) -> Query:
         metadata: dict[str, str] = {}
@@ -50,7 +55,7 @@ class Filters:
                 raise ConfigError(f"--metadata gives '{label(key)}' two values; a run has one")
         scopes = [or_none(each) for each in self.scope]
         since = None if self.since is None else parse_moment(self.since)
-        return Query(self.status, self.tool, scopes, since, metadata)
+        return Query(self.status, self.tool, scopes, since, metadata, self.turn, self.batch_id)
 
 
 def show(
@@ -88,7 +93,10 @@ def show(
         return emit_json([_listed(each, with_calls=query.is_for_calls) for each in runs])
     if not runs:
         return say(_nothing("run", settings, query))
-    (_list_calls if query.is_for_calls else _list_runs)(runs)
+    if query.is_for_calls:
+        _list_calls(runs)
+    else:
+        _list_runs(runs, settings.scope)
     return (
         warn(f"\nStopped at {last:,} runs; --last sets how many.")
         if len(runs) == last > 1
@@ -170,7 +178,7 @@ def _listed(run: LoggedRun, *, with_calls: bool) -> dict[str, Any]:
     return fields | {"counts": Counter(call.status for call in run.calls)}
 
 
-def _list_runs(runs: list[LoggedRun]) -> None:
+def _list_runs(runs: list[LoggedRun], usual_scope: str | None) -> None:
     listing = lines("Run", "Started", "State", "Calls", "Not ok", "Name", wide="Name")
     listing.columns[3].justify = "right"
     for run in runs:
@@ -180,23 +188,25 @@ def _list_runs(runs: list[LoggedRun]) -> None:
             for each in sorted(counts)
             if each != "ok"
         )
+        tools = ", ".join(dict.fromkeys(call.tool for call in run.calls))
         listing.add_row(
             label(short_id(run.id)),
             _when(run.started),
             _state(run),
             f"{len(run.calls):,}",
             Text("\n").join(not_ok),
-            clipped(run.name or ", ".join(dict.fromkeys(call.tool for call in run.calls))),
+            clipped(run.name or name_prefix(run.scope, usual_scope) + tools),
         )
     out.print(listing)
 
 
 def _list_calls(runs: list[LoggedRun]) -> None:
-    listing = lines("Run", "When", "Tool", "Status", "Output", wide="Output")
+    listing = lines("Run", "Turn", "When", "Tool", "Status", "Output", wide="Output")
     for run in runs:
         for call in reversed(run.calls):
             listing.add_row(
                 label(short_id(run.id)),
+                str(call.turn or "-"),
                 _when(call.started or call.ended or run.started),
                 label(call.tool, out.width // 5),
                 status(_status(run, call)),
@@ -207,24 +217,53 @@ def _list_calls(runs: list[LoggedRun]) -> None:
 
 def _replay(run: LoggedRun, calls: list[LoggedCall]) -> None:
     say(f"Run {label(run.id)}")
-    facts = {
-        "Name": run.name,
-        "Started": f"{run.started.astimezone():%Y-%m-%d %H:%M:%S}",
-        "State": _state(run) + _DOUBT * (run.running is None),
-        "Calls": tally(_status(run, call) for call in run.calls),
-        "Scope": run.scope,
-        "Tags": ", ".join(run.tags),
-        "Metadata": ", ".join(f"{key}={as_typed(value)}" for key, value in run.metadata.items()),
-        "Process": run.pid and f"{run.pid} on {run.host}",
-        "Link": run.url and sign_in_link(load_settings().home, run.url),
+    _print_facts(
+        {
+            "Name": run.name,
+            "Started": f"{run.started.astimezone():%Y-%m-%d %H:%M:%S}",
+            "State": _state(run) + _DOUBT * (run.running is None),
+            "Calls": tally(_status(run, call) for call in run.calls),
+            "Scope": run.scope,
+            "Tags": ", ".join(run.tags),
+            "Metadata": _pairs(run.metadata),
+            "Process": run.pid and f"{run.pid} on {run.host}",
+            "Link": run.url and sign_in_link(load_settings().home, run.url),
+        }
+    )
+    for _, turn in groupby(sorted(calls, key=_turn_number), _turn_number):
+        _print_turn(run, list(turn))
+    if len(calls) < len(run.calls):
+        say(f"\nThe filters leave {len(calls):,} of {len(run.calls):,} calls.")
+
+
+def _turn_number(call: LoggedCall) -> int:
+    return call.turn or 0
+
+
+def _print_turn(run: LoggedRun, calls: list[LoggedCall]) -> None:
+    """A run's only turn gets a heading only if that tells more than the run's own."""
+    first = calls[0]
+    labels = {
+        "Name": first.turn_name != run.name and first.turn_name,
+        "Batch": first.batch_id,
+        "Tags": first.turn_tags != run.tags and ", ".join(first.turn_tags),
+        "Metadata": first.turn_metadata != run.metadata and _pairs(first.turn_metadata),
     }
+    if any(labels.values()) or any(call.turn != first.turn for call in run.calls):
+        out.print(f"\n── Turn {first.turn} ──", style="bold")
+        _print_facts(labels)
+    for call in calls:
+        _print_call(run, call)
+
+
+def _print_facts(facts: dict[str, Any]) -> None:
     for name, fact in facts.items():
         if fact:
             say(f"{name:<9}{label(fact, 2000)}")
-    for call in calls:
-        _print_call(run, call)
-    if len(calls) < len(run.calls):
-        say(f"\nThe filters leave {len(calls):,} of {len(run.calls):,} calls.")
+
+
+def _pairs(metadata: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={as_typed(value)}" for key, value in metadata.items())
 
 
 def _print_call(run: LoggedRun, call: LoggedCall) -> None:
@@ -243,9 +282,11 @@ def _print_call(run: LoggedRun, call: LoggedCall) -> None:
     out.print(Text.assemble((title, "bold"), status(_status(run, call)), notes), soft_wrap=True)
     if call.cause and has_waited:
         say(f"Waited: {label(call.cause, 500)}")
+        _print_facts({"Held by": call.holder})
     if approval := call.approval:
         answer = approval.get("decision", "not answered")
         answer += f" via {approval['via']}" if "via" in approval else ""
+        answer += f", by {approval['by']}" if "by" in approval else ""
         say(label(f"Approval {approval.get('id')}: {answer}", 200))
     emit(printable(f"{_arguments(call)}\n{call.content}"))
     if call.traceback:

@@ -15,7 +15,7 @@ not meet it. A local tool without claims could touch anything, and locks both ro
 from collections.abc import Iterable
 from enum import IntEnum, auto
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 Key = tuple[str, ...]
 ROOT: Key = ()
@@ -24,6 +24,20 @@ NAMED: Key = ("a named resource",)
 # A key costs the square of its depth in marks. A deeper one stands for its ancestor at this depth,
 # which covers it: a false conflict only costs time.
 _DEEPEST = 128
+
+
+class PathPart(str):
+    """A part of a path in a key. It compares without case, and remembers how it was written.
+
+    Many file systems ignore case, and a false conflict only costs time.
+    """
+
+    written: str
+
+    def __new__(cls, written: str) -> Self:
+        part = super().__new__(cls, written.casefold())
+        part.written = written
+        return part
 
 
 class Mode(IntEnum):
@@ -108,6 +122,7 @@ READS_ALL, WRITES_ALL = EVERYTHING
 
 def show(key: Key) -> str:
     """A key as people write it. The key of a path starts with its anchor, such as `/`."""
+    key = tuple(part.written if isinstance(part, PathPart) else part for part in key)
     if key and key[0].endswith(("/", "\\")):
         return key[0] + "/".join(key[1:])
     return "/".join(key)

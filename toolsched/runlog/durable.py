@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol
 
 from toolsched.core.approvals import LONGEST_REASON
 from toolsched.core.calls import Status
-from toolsched.runlog.entry import LogEntry
+from toolsched.runlog.entry import LogEntry, TurnEntry
 from toolsched.runlog.glance import glance
 from toolsched.runlog.log import LogWriter
 from toolsched.runlog.shapers import WITHHELD, Record, Shaper, shape
@@ -162,8 +162,9 @@ class DurableCopy:
         if entry.cause and (entry.secrets or arguments != entry.arguments):
             entry.cause = entry.cause._replace(resource="")  # it may be what has been hidden
         waited = {"wait": entry.wait} | ({"cause": str(entry.cause)} if entry.cause else {})
+        waited |= {"holder": entry.holder} if entry.holder else {}
         kept = self._bound(entry, arguments, "args")
-        entry.preview = kept.text
+        entry.preview, entry.saved_arguments = kept.text, kept.saved
         if not kept.saved:
             return {"arguments": json.loads(arguments), **waited}
         self._publisher.spilled(entry, "arguments", kept.saved, kept.text)
@@ -192,7 +193,19 @@ def _identity(entry: LogEntry) -> dict[str, Any]:
         "scope": entry.scope,
         "parent": entry.parent.number if entry.parent else None,
         "parent_id": entry.parent.id[:_LONGEST_ID] if entry.parent else None,
+        **_turn(entry.turn),
     } | ({"approval": entry.approval} if entry.approval else {})
+
+
+def _turn(turn: TurnEntry) -> dict[str, Any]:
+    """Its labels may be long, so only the first of its events has them."""
+    fields: dict[str, Any] = {"turn": turn.number}
+    if turn.batch_id is not None:
+        fields["batch_id"] = turn.batch_id[:_LONGEST_ID]
+    if not turn.is_logged:
+        turn.is_logged = True
+        fields |= {f"turn_{key}": value for key, value in vars(turn.labels).items() if value}
+    return fields
 
 
 def _pointer(kept: Bounded) -> dict[str, Any] | None:

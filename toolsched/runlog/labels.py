@@ -1,4 +1,4 @@
-"""`RunLabels`: what tells a run from the others, in the Prefect UI and in its log."""
+"""`RunLabels`: what tells a run or a turn from the others, in the Prefect UI and in the log."""
 
 import json
 from collections import Counter
@@ -38,6 +38,11 @@ class RunLabels:
                 f"metadata is {size:,} bytes of JSON; the most is {_METADATA_BYTES:,}"
             )
         return cls(label((name or "").strip(), 200) or None, tuple(unique), json.loads(text))
+
+
+def name_prefix(scope: str | None, usual: str | None) -> str:
+    """What an unnamed run's name begins with: its scope, unless that is its scheduler's own."""
+    return f"{label(scope)}: " if scope and scope != usual else ""
 
 
 def name_for(tools: Iterable[str | None]) -> str:

@@ -17,28 +17,25 @@ from toolsched.values.text import label, to_json
 
 @dataclass(frozen=True)
 class Query:
-    """All that is given must hold. Of several statuses, tools or scopes, any one will do."""
+    """All that is given must hold. Of the values in a collection, any one will do."""
 
     statuses: Collection[str] = ()
     tools: Collection[str] = ()
     scopes: Collection[str | None] = ()
     since: datetime | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
+    turns: Collection[int] = ()
+    batch_ids: Collection[str] = ()
 
     @property
     def is_for_calls(self) -> bool:
         """Whether a run is of no interest but for its calls."""
-        return bool(self.statuses or self.tools)
+        return bool(self.statuses or self.tools or self.turns or self.batch_ids)
 
     def narrow(self, run: LoggedRun) -> LoggedRun | None:
         """The run with only the calls that match, or `None` if neither it nor they do."""
-        if not all(
-            key in run.metadata and as_typed(run.metadata[key]) == value
-            for key, value in self.metadata.items()
-        ):
-            return None
-        calls = [call for call in run.calls if self._wants(call)]
-        if calls or (not self.is_for_calls and self._covers(run)):
+        calls = [call for call in run.calls if self._wants(run, call)]
+        if calls or (not self.is_for_calls and self._covers(run) and self._fits(run.metadata)):
             return run.model_copy(update={"calls": calls})
         return None
 
@@ -56,11 +53,20 @@ class Query:
                 if run:
                     yield run
 
-    def _wants(self, call: LoggedCall) -> bool:
+    def _wants(self, run: LoggedRun, call: LoggedCall) -> bool:
         return (
             (not self.statuses or call.status in self.statuses)
             and (not self.tools or call.tool in self.tools)
+            and (not self.turns or call.turn in self.turns)
+            and (not self.batch_ids or call.batch_id in self.batch_ids)
             and self._covers(call)
+            and self._fits(call.turn_metadata, run.metadata)
+        )
+
+    def _fits(self, *metadata: dict[str, Any]) -> bool:
+        return all(
+            any(key in each and as_typed(each[key]) == value for each in metadata)
+            for key, value in self.metadata.items()
         )
 
     def _covers(self, logged: LoggedRun | LoggedCall) -> bool:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,6 +22,7 @@ from toolsched.spill.store import Store, open_spill
 from toolsched.values.text import label, problems
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_TURN_LABELS = ("turn_name", "turn_tags", "turn_metadata")
 
 LoggedStatus = Literal[Status, "running"]
 # Nearer to the ends of the calendar, a time cannot be put in every zone.
@@ -37,12 +39,18 @@ class LoggedCall(BaseModel):
     tool: str
     parent: int | None = Field(default=None, description="The number of the call that made it.")
     scope: str | None = None
+    turn: int | None = Field(default=None, description="The number of its batch in the run.")
+    batch_id: str | None = None
+    turn_name: str | None = None
+    turn_tags: list[str] = Field(default_factory=list)
+    turn_metadata: dict[str, Any] = Field(default_factory=dict)
     status: LoggedStatus = "interrupted"
     resumed: bool = Field(default=False, description="Its outcome is that of an earlier run.")
     wait: FiniteFloat | None = Field(
         default=None, description="Seconds until it started, or else ended."
     )
     cause: str | None = Field(default=None, description="Of its longest wait.")
+    holder: str | None = Field(default=None, description="The other turn or run behind that.")
     started: _Moment | None = None
     ended: _Moment | None = None
     arguments: dict[str, Any] | str = Field(
@@ -199,6 +207,7 @@ def _parse(
                 calls.setdefault(event["number"], {}).update(event | {moment: event["time"]})
         for fields in calls.values() if run["running"] else ():
             fields.setdefault("status", "running")
+        _share_turn_labels(calls.values())
         # Sub-calls are numbered as they are made, and read best right after their program.
         order = sorted(calls, key=lambda number: (calls[number].get("parent") or number, number))
         logged = LoggedRun.model_validate(run | {"calls": [calls[number] for number in order]})
@@ -211,6 +220,15 @@ def _parse(
     for call in logged.calls:
         call._policy = policy
     return logged
+
+
+def _share_turn_labels(calls: Collection[dict[str, Any]]) -> None:
+    """Give every call of a turn the labels that the log has with only one of them."""
+    labels = defaultdict[object, dict[str, Any]](dict)
+    for call in calls:
+        labels[call.get("turn")] |= {key: call[key] for key in _TURN_LABELS if key in call}
+    for call in calls:
+        call |= labels[call.get("turn")]
 
 
 def _events(lines: Iterable[bytes], name: str) -> Iterator[dict[str, Any]]:

@@ -24,7 +24,7 @@ from toolsched.core.doubts import Doubts
 from toolsched.core.edges import Edges
 from toolsched.events import tracing
 from toolsched.events.listeners import CallEvents, listeners_here
-from toolsched.runlog.entry import Cause, LogEntry
+from toolsched.runlog.entry import Cause, LogEntry, TurnEntry
 from toolsched.runlog.results import ResultWriter
 from toolsched.runtime.config import Config
 from toolsched.runtime.job import CANCELLED, Job, Refused, Stage, new_job
@@ -56,6 +56,7 @@ class Setup:
     spiller: Spiller
     carry: Callable[["Batch", Job], Coroutine[Any, Any, None]]
     turns: frozenset[str]  # the keys of its turn and of those around it
+    turn_entry: Callable[[], TurnEntry]  # made at the first call, so an empty batch has no number
     # Calls that are submitted to a run have none of these in common.
     toolbox: Toolbox | None = None
     cancel: threading.Event | None = None
@@ -133,13 +134,14 @@ class Batch:
     def job(self, request: Request, context: Any, parent: Job | None = None) -> Job:
         setup = self.setup
         toolbox = setup.toolbox or setup.config.toolbox_for(context)
-        job = new_job(toolbox, request, next(setup.writer.numbers), context, parent, setup.spiller)
+        number, turn = next(setup.writer.numbers), setup.turn_entry()
+        job = new_job(toolbox, request, number, turn, context, parent, setup.spiller)
         listeners = [*setup.config.hooks, *listeners_here()]
         if self._is_traced:  # first, so that the others are called within its span
             is_recorded = setup.config.settings.backend == "prefect"
             listeners.insert(0, tracing.CallSpan(has_task_run=is_recorded))
         job.events = CallEvents(job.entry, listeners, setup.recorder.warn)
-        setup.recorder.expect(job.traits.tool.name if job.traits.tool else None)
+        setup.recorder.expect(job.entry, is_known=bool(job.traits.tool))
         return job
 
     def add(self, *jobs: Job) -> None:
@@ -308,7 +310,7 @@ class Batch:
     def _show_wait(self, job: Job, cause: Cause) -> bool:
         is_unshaped = self.setup.config.shapers or job.entry.secrets
         return self.setup.recorder.waiting(
-            job.as_task(), Cause(cause.text) if is_unshaped else cause
+            job.as_task(), cause._replace(resource="") if is_unshaped else cause
         )
 
     def _foremost(self) -> list[LogEntry]:

@@ -14,7 +14,7 @@ from toolsched.core.claims import Access, Key
 from toolsched.core.graph import Graph
 from toolsched.events.listeners import CallEvents
 from toolsched.processes import signed_id
-from toolsched.runlog.entry import LogEntry
+from toolsched.runlog.entry import LogEntry, TurnEntry
 from toolsched.runtime.protocols import Task
 from toolsched.spill.spiller import Spiller
 from toolsched.threads import call_on_loop, set_done
@@ -173,6 +173,7 @@ def new_job(
     toolbox: Toolbox,
     request: Request,
     number: int,
+    turn: TurnEntry,
     context: Any,
     parent: Job | None,
     spiller: Spiller,
@@ -185,6 +186,7 @@ def new_job(
         call = call.model_copy(update={"arguments": {(names or ["input"])[0]: request.freeform}})
     entry = LogEntry(
         number=number,
+        turn=turn,
         id=call.id,
         tool=tool.name if tool else call.name,
         parent=parent.entry if parent else None,

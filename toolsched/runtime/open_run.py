@@ -5,15 +5,18 @@ import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import count
 from typing import Any
 
 from toolsched.core.calls import Reply, Request, Result
 from toolsched.core.errors import RunCancelled, ToolschedError
 from toolsched.localserver.control import token_for
+from toolsched.runlog.entry import TurnEntry
 from toolsched.runlog.labels import RunLabels
 from toolsched.runlog.log import LogWriter
 from toolsched.runlog.pins import Pins
+from toolsched.runlog.replay import short_id
 from toolsched.runlog.results import ResultWriter
 from toolsched.runtime.batch import Batch, Setup, SubmittedCall
 from toolsched.runtime.config import ENDED, Config
@@ -60,6 +63,8 @@ class OpenRun:
         self._is_closing = False
         self._batches: set[Batch] = set()
         self._queues: dict[object, Batch] = {}  # of submitted calls, while they have any
+        self._turn_numbers = count(1)
+        self._describe = partial(_describe, labels.name, recorder)
 
         run_id, warn = recorder.run_id, recorder.warn
         log = LogWriter(config.settings.home, run_id, warn)
@@ -91,7 +96,7 @@ class OpenRun:
             ending, why = "Cancelled", ""
         await self._writer.close(ending)
         await self._pins.clear()
-        self.recorder.close(ending, why + tally(self._writer.counts), self._writer.counts)
+        self.recorder.close(ending, why + tally(self._writer.counts))
 
     async def run(self, work: Work, options: Options) -> tuple[list[Result], bool]:
         """The results in input order, and whether a call stopped the turn."""
@@ -191,8 +196,14 @@ class OpenRun:
             replace(self._writer.spiller, scope=name, turn_key=turn.key if turn else None),
             carry,
             frozenset([*(caller.turns if caller else ()), *([turn.key] if turn else ())]),
+            cache(partial(self._turn_entry, options.batch_id, options.labels)),
             **own,
         )
+
+    def _turn_entry(self, batch_id: str | None, labels: RunLabels) -> TurnEntry:
+        number = next(self._turn_numbers)
+        is_whole_run = number == 1 and not self._outlasts_turns
+        return TurnEntry(number, batch_id, labels, is_whole_run, self._describe)
 
     def _new_batch(self, setup: Setup, turn: Turn | None = None, **kind: bool) -> Batch:
         self._batches.add(batch := Batch(setup, turn, **kind))
@@ -239,6 +250,11 @@ class OpenRun:
             for at, result in zip(capped, await run_in_thread(fit), strict=True):
                 results[at] = result
         return results
+
+
+def _describe(name: str | None, recorder: Recorder) -> str:
+    title = f"run '{name}'" if name else "run"
+    return f"{title} {recorder.url or short_id(recorder.run_id)}"
 
 
 async def _watch(event: threading.Event, batch: Batch) -> None:

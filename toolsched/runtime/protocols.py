@@ -1,13 +1,12 @@
 """What the runtime asks of a back end: a `Recorder`, `Leases`, `RateLimit`s and `Forms`."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 from uuid import UUID
 
-from toolsched.core.calls import Outcome, Status
+from toolsched.core.calls import Outcome
 from toolsched.runlog.durable import Publisher
 from toolsched.runlog.entry import Cause, LogEntry
 from toolsched.runlog.labels import RunLabels
@@ -50,8 +49,8 @@ class Recorder(Publisher, Protocol):
     @property
     def pause(self) -> Pause: ...
 
-    def expect(self, tool: str | None) -> None:
-        """A call of this tool, or of an unknown one, has arrived."""
+    def expect(self, entry: LogEntry, *, is_known: bool) -> None:
+        """A call has arrived, of one of the scheduler's tools or of an unknown one."""
 
     def waiting(self, task: Task, cause: Cause) -> bool:
         """Show that a call waits, unless the recorder is too busy. Says whether it did."""
@@ -67,8 +66,8 @@ class Recorder(Publisher, Protocol):
     async def show(self, task: Task, outcome: Outcome, is_worthwhile: Callable[[], bool]) -> None:
         """Record a call that did not run, behind those that do, if it is worthwhile by then."""
 
-    def close(self, ending: Ending, message: str, counts: Counter[Status]) -> None:
-        """End the run. Its records are safe from then on, and are sent in the background."""
+    def close(self, ending: Ending, message: str) -> None:
+        """End the run. Its last records are made and sent in the background."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -121,7 +120,7 @@ class Backend(Protocol):
     """Chosen by the settings, and ready for use."""
 
     async def record(
-        self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool
+        self, labels: RunLabels, scope: str | None, inherited: Recorder | None, *, wants_url: bool
     ) -> Recorder:
         """Begin a run. With `wants_url`, wait a bounded time for its flow run.
 

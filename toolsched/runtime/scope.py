@@ -218,7 +218,7 @@ class Hold:
         return behind(other._entry, key, " of another batch")
 
     def _limit(self) -> Cause | None:
-        return Cause(why) if (why := self._leases.cause) else None
+        return Cause(why, is_elsewhere=True) if (why := self._leases.cause) else None
 
     async def _wait(
         self,

@@ -138,6 +138,8 @@ async def _run(batch: Batch, job: Job, permits: Permits, approval: CallApproval)
         checked = {"name": job.entry.tool, "arguments": json_form(job.keywords or {})}
         job.events.started(job.call.model_copy(update=checked))
     outcome, late = await perform(batch, job, permits)
+    if job.may_write and not late.done():
+        job.entry.code_ended = late
     if permits.hold and permits.hold.has_lapsed:
         outcome = replace(outcome, text="\n".join(filter(None, [outcome.text, _LAPSED])))
         batch.setup.recorder.warn(f"The lease lapsed while {job.entry} ran.")

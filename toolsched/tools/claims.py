@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from toolsched.core.claims import Key
+from toolsched.core.claims import Key, PathPart
 
 Claim = Callable[..., Any]
 """Returns one key or several. A key is a string, or an `os.PathLike` that covers all under it."""
@@ -48,8 +48,7 @@ def _keys(resource: object) -> list[Key]:
         # A path through a symlink needs both the link, where it is written, and its target.
         written = Path(resource).absolute()
         spellings = _resolved(written), Path(os.path.normpath(written))
-        # Folded, since many file systems ignore case: a false conflict only costs time.
-        return [tuple(map(str.casefold, path.parts)) for path in dict.fromkeys(spellings)]
+        return [tuple(map(PathPart, path.parts)) for path in dict.fromkeys(spellings)]
     if resource is None:
         raise TypeError("a claim function returned None")
     return [(str(resource),)]

@@ -6,9 +6,10 @@ from http import HTTPStatus
 
 from prefect import Flow
 
-from toolsched.backends.prefect.channel import Channel
-from toolsched.backends.prefect.liveness import ensure_automation
+from toolsched.backends.prefect.channel import Channel, Unreachable
+from toolsched.backends.prefect.liveness import automate, ensure_automation
 from toolsched.backends.prefect.request_queue import Priority
+from toolsched.core.errors import ServerError
 
 logger = logging.getLogger("toolsched")
 
@@ -42,4 +43,30 @@ async def ensure_deployment(channel: Channel, flow_id: str) -> dict[str, str]:
         )
         return {}
     await ensure_automation(channel, found.json()["id"])
+    await _refuse_retries(channel, f"prefect.flow.{flow_id}")
     return {"deployment_id": found.json()["id"]}
+
+
+async def _refuse_retries(channel: Channel, flow: str) -> None:
+    """With Cancel the UI also offers Retry, after which a run would wait for ever for a worker."""
+    trigger = {
+        "type": "event",
+        "posture": "Reactive",
+        "match": {"prefect.resource.id": "prefect.flow-run.*"},
+        "match_related": {"prefect.resource.id": flow, "prefect.resource.role": "flow"},
+        "for_each": ["prefect.resource.id"],
+        "expect": ["prefect.flow-run.AwaitingRetry"],
+    }
+    action = {
+        "type": "change-flow-run-state",
+        "state": "CANCELLED",
+        "name": "NotRetried",
+        "message": "Nothing ran again. Only the program that made these calls can send them again.",
+    }
+    name = "toolsched: end a retry that no worker will take"
+    try:
+        await automate(channel, flow, {"name": name, "trigger": trigger, "actions": [action]})
+    except Unreachable:
+        raise
+    except ServerError as error:
+        logger.warning("A run that is retried in the Prefect UI will stay AwaitingRetry: %s", error)

@@ -119,7 +119,7 @@ class Delivery:
             return
         for artifact in list(parcel.artifacts):
             with self._past_refusal():
-                await self._ask("POST", "/artifacts/", artifact | {"flow_run_id": run["id"]})
+                await self._attach(artifact, run["id"])
                 parcel.artifacts.remove(artifact)
         if parcel.name:
             with self._past_refusal():
@@ -130,6 +130,21 @@ class Delivery:
                 is_late = _is_late(parcel, run)
                 await self.set_state(run["id"], _with_times(parcel) if is_late else parcel.state)
                 parcel.state = None
+
+    async def _attach(self, artifact: Json, flow_run_id: str) -> None:
+        """One that `replaces` another takes the place of that with the same key and metadata."""
+        fields = {name: value for name, value in artifact.items() if name != "replaces"}
+        if artifact.get("replaces"):
+            which = {"flow_run_id": {"any_": [flow_run_id]}, "key": {"any_": [fields["key"]]}}
+            found = await self._channel.request(
+                "POST", "/artifacts/filter", {"artifacts": which}, priority=Priority.RECORD
+            )
+            for earlier in found.json():
+                if earlier["metadata_"] == fields["metadata_"]:
+                    changes = {name: fields[name] for name in ("data", "description")}
+                    await self._ask("PATCH", f"/artifacts/{earlier['id']}", changes)
+                    return
+        await self._ask("POST", "/artifacts/", fields | {"flow_run_id": flow_run_id})
 
     async def _send_bulk(self, path: str, items: list[_Item]) -> None:
         with self._past_refusal():

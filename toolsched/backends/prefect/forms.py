@@ -9,24 +9,31 @@ import logging
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
-from itertools import count
+from itertools import count, islice
 from typing import Any, get_args
 
+from toolsched.backends.prefect import tags
 from toolsched.backends.prefect.liveness import automate, logger
 from toolsched.backends.prefect.markdown import fence
 from toolsched.backends.prefect.server import Server
-from toolsched.core.approvals import as_text
-from toolsched.core.errors import ServerError
+from toolsched.core.approvals import Approval, as_text
+from toolsched.core.errors import ServerError, StoreError
+from toolsched.localserver.control import viewer_url
+from toolsched.settings import Settings
+from toolsched.spill import locators
+from toolsched.spill.links import Viewer, link
+from toolsched.spill.store import Store
 from toolsched.turns.approvals import Form
 from toolsched.turns.questions import VERSION, Answer, Question, Verdict
-from toolsched.values.text import label
+from toolsched.values.text import label, printable_json, size_text
 
 _FLOW = "toolsched-approval"
 _KEYS = {key: f"approval-{key}" for key in ("description", "schema", "response")}
 _PAGE = 200
 _UNTAKEN_SECONDS = 30  # a process that waits takes an answer within a few
+_MOST_IN_NAME = 4
 _COLUMNS = 62  # the dialog is narrow, and would hide the rest of a line
 _HOW = "Choose Resume in this run's menu to see the call, and to approve or deny it."
 _SCHEMA = {
@@ -51,9 +58,11 @@ _SCHEMA = {
 
 @dataclass(frozen=True)
 class PausedRuns:
-    """`Forms`."""
+    """The `Forms` of a server. Without `shows_values`, only a form's dialog has the arguments."""
 
     server: Server
+    shows_values: bool
+    settings: Settings = field(compare=False)
 
     def post(self, question: Question) -> Form:
         approval = question.approval
@@ -62,8 +71,10 @@ class PausedRuns:
         # As one string of ASCII, which no database refuses and Prefect does not look into.
         stored = json.dumps(question.model_dump(mode="json"))
         fields = {
-            "name": f"approve {label(approval.tool)} {approval.id}",
+            "name": f"approve {label(approval.tool)}"
+            + (_gist(approval) if self.shows_values else f" {approval.id}"),
             "idempotency_key": approval.id,
+            "tags": tags.of_scope(approval.scope) + tags.of_batch(approval.batch_id),
             "parameters": {"v": VERSION, "question": stored},
             "state": {
                 "type": "PAUSED",
@@ -75,13 +86,17 @@ class PausedRuns:
         creation = self.server.create_flow_run(_FLOW, fields, self._end_untaken_forms)
         run = self.server.start(creation).result()
         # The schema goes last: without it the server takes no answer.
-        for key, value in [("description", _description(question)), ("schema", _SCHEMA)]:
+        for key, value in [
+            ("description", _description(question, self._rest(approval))),
+            ("schema", _SCHEMA),
+        ]:
             body = {"key": _KEYS[key], "value": json.dumps(value)}
             made = self.server.ask(
                 "POST", f"/flow_runs/{run['id']}/input", body, expect=[HTTPStatus.CONFLICT]
             )
         if made.is_success:  # the run's page opens on its log
-            line = {"name": "toolsched", "level": logging.INFO, "message": _HOW}
+            message = f"{as_text(approval)}\n\n" * self.shows_values + _HOW
+            line = {"name": "toolsched", "level": logging.INFO, "message": message}
             self.server.outbox.log(line | {"flow_run_id": run["id"], "timestamp": run["created"]})
         return self._form(run, question)
 
@@ -130,6 +145,18 @@ class PausedRuns:
             "POST", f"/flow_runs/{form.key}/set_state", body, expect=[HTTPStatus.NOT_FOUND]
         )
 
+    def _rest(self, approval: Approval) -> str:
+        """How to read arguments that are cut."""
+        if not (found := locators.split(approval.cut or "")):
+            return ""
+        name, policy = found[1], self.settings.spill
+        store = Store(policy)
+        url = policy.viewer_url or viewer_url(self.settings.home, self.server.api_url, store)
+        with suppress(StoreError):
+            if whole := link(store, name, b"", Viewer(url, None) if url else None):
+                return f"[Open the whole arguments ({size_text(store.size(name))})](<{whole.url}>)"
+        return "The arguments are cut. `toolsched spill cat` prints the file named under Cut."
+
     async def _end_untaken_forms(self, flow_id: str) -> dict[str, Any]:
         flow = f"prefect.flow.{flow_id}"
         try:
@@ -172,7 +199,10 @@ def _automation(flow: str) -> dict[str, Any]:
         "type": "change-flow-run-state",
         "state": "COMPLETED",
         "name": "Answered",
-        "message": "The answer is kept, and takes effect when its batch resumes.",
+        "message": (
+            "The answer is kept, and takes effect when its turn is sent again. The process that "
+            "asked has gone; `toolsched approvals` makes this state Approved or Denied."
+        ),
     }
     name = "toolsched: end an answered form that no process waits for"
     return {"name": name, "trigger": trigger, "actions": [action]}
@@ -191,7 +221,25 @@ def _answer(given: dict[str, Any], response: dict[str, Any]) -> Answer:
     )
 
 
-def _description(question: Question) -> str:
+def _gist(approval: Approval) -> str:
+    """As in `(order="A-17", amount=80)`, so that forms can be told apart in a list."""
+    shown = islice(approval.arguments.items(), _MOST_IN_NAME)
+    pairs = (f"{label(key, 20)}={label(printable_json(value), 30)}" for key, value in shown)
+    more = ", …" * (len(approval.arguments) > _MOST_IN_NAME)
+    return f"({', '.join(pairs)}{more})"
+
+
+def _next_step(question: Question) -> str:
+    if question.expires:
+        return "The call is waiting, and your answer takes effect at once."
+    return (
+        "Your answer takes effect at once if the call is still waiting, and otherwise when its "
+        "program sends the turn again."
+    )
+
+
+def _description(question: Question, rest: str) -> str:
     wrapper = textwrap.TextWrapper(_COLUMNS, subsequent_indent="      ↪ ", drop_whitespace=False)
     lines = map(wrapper.fill, as_text(question.approval).split("\n"))
-    return "**May this call run?**\n\n" + fence("\n".join(lines))
+    parts = ["**May this call run?**", fence("\n".join(lines))]
+    return "\n\n".join(filter(None, [*parts, rest, _next_step(question)]))

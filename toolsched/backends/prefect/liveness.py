@@ -18,10 +18,14 @@ logger = logging.getLogger("toolsched")
 BEAT_SECONDS = 100
 SILENCE_SECONDS = 240  # one heartbeat may be lost
 WITH_FAILURES = "CompletedWithFailures"
+DEFERRED = "Deferred"
 
 _BEAT = "toolsched.heartbeat"
 _NAME = "toolsched: mark a run Crashed when its process is gone"
-_ENDS = ("Completed", WITH_FAILURES, "Failed", "Cancelled", "Crashed", "TimedOut", "AwaitingRetry")
+_ENDS = (
+    *("Completed", WITH_FAILURES, DEFERRED),
+    *("Failed", "Cancelled", "Crashed", "TimedOut", "AwaitingRetry"),
+)
 
 
 def heartbeat(flow_run_id: str, deployment_id: str) -> dict[str, Any]:

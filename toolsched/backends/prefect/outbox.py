@@ -106,6 +106,12 @@ class RunRecords:
             self.fields, self._parcel.name = self.fields | {"name": name}, name
         self.outbox.note(self)
 
+    def tag(self, tags: list[str]) -> None:
+        """Add to the tags of a flow run that is ours, and is yet to be made."""
+        with self._lock:
+            if tags and self.fields:
+                self.fields = self.fields | {"tags": [*self.fields["tags"], *tags]}
+
     def end(self, state: Json | None) -> None:
         """With no `state`, the flow run is another's to end."""
         with self._lock:

@@ -4,41 +4,57 @@ Prefect's flow engine is not used: it wants a function where an open run is a bl
 flow run before any work starts, and it loses a flow's value when the server goes away.
 """
 
+import asyncio
 import logging
 import secrets
-from collections import Counter
+import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
+from typing import Any
 from uuid import UUID, uuid4
 
+from cachetools import TTLCache
 from prefect.context import FlowRunContext, TagsContext
 
-from toolsched.backends.prefect import ad_hoc, lines
+from toolsched.backends.prefect import ad_hoc, lines, scopes, tags
 from toolsched.backends.prefect.artifacts import Report
 from toolsched.backends.prefect.deployments import is_deployed
 from toolsched.backends.prefect.forms import PausedRuns
 from toolsched.backends.prefect.internals import engine, flows
-from toolsched.backends.prefect.liveness import WITH_FAILURES, ensure_automation
+from toolsched.backends.prefect.liveness import DEFERRED, WITH_FAILURES, ensure_automation
 from toolsched.backends.prefect.outbox import RunRecords
+from toolsched.backends.prefect.parcel import Json
 from toolsched.backends.prefect.rates import ServerRate, rate_limit_name
 from toolsched.backends.prefect.registry import TurnRegistry
 from toolsched.backends.prefect.server import Server
 from toolsched.backends.prefect.steering import Steering
 from toolsched.backends.prefect.tasks import Tasks
 from toolsched.core.calls import Outcome, Status
+from toolsched.core.errors import ServerError
 from toolsched.localserver import control
-from toolsched.runlog.entry import Cause
-from toolsched.runlog.labels import RunLabels
+from toolsched.runlog.entry import Cause, LogEntry
+from toolsched.runlog.labels import RunLabels, name_prefix
 from toolsched.runlog.log import log_name
 from toolsched.runtime.pause import Pause
 from toolsched.runtime.protocols import Ending, Leases, NoLeases, Recorder, Task
 from toolsched.settings import Settings
+from toolsched.spill.spiller import Saved
 from toolsched.spill.store import Store
 from toolsched.threads import new_future, wait_done
-from toolsched.values.text import to_json
+from toolsched.values.text import label, to_json
 
 _PREPARE_SECONDS = 10
+_HOLDERS_SECONDS = 10
+_MOST_NAMED = 3
+_MOST_PENDING = 1000
+_AFTER_APPROVAL = (
+    "A call waits for approval, and this run will not go on. Answer it at the link in this log. "
+    "The call runs when its program sends the turn again, in a new run with the same "
+    "`batch:` tag. Retry does nothing here."
+)
 
 
 class _Role(Enum):
@@ -55,7 +71,7 @@ class OnPrefect:
     def __init__(self, server: Server, settings: Settings) -> None:
         self._server = server
         self._settings = settings
-        self.forms = PausedRuns(server)
+        self.forms = PausedRuns(server, settings.ui_preview_bytes > 0, settings)
         self.registry = TurnRegistry(server, waits_for_server=settings.leases)
 
     async def prepare(self) -> None:
@@ -65,12 +81,12 @@ class OnPrefect:
             await wait_done(self._server.start(self.registry.flow_run_id()), _PREPARE_SECONDS)
 
     async def record(
-        self, labels: RunLabels, inherited: Recorder | None, *, wants_url: bool
+        self, labels: RunLabels, scope: str | None, inherited: Recorder | None, *, wants_url: bool
     ) -> Recorder:
         server = self._server
         context = inherited.context if isinstance(inherited, FlowRecorder) else FlowRunContext.get()
         if not (context and context.flow_run):
-            role, records = _Role.OWNER, _new_run(server, labels)
+            role, records = _Role.OWNER, _new_run(server, labels, scope)
             if wants_url:
                 await server.outbox.wait_for_flow_run(records)
             context = _context(server, records)
@@ -87,7 +103,7 @@ class OnPrefect:
             flows.ignore_suspension(context)
             ensuring = ensure_automation(server.channel, records.flow_run["deployment_id"])
             await wait_done(server.start(ensuring))
-        return FlowRecorder(server, self._settings, context, records, labels, role)
+        return FlowRecorder(server, self._settings, context, records, labels, scope, role)
 
     def lease(self, scope: str | None) -> Leases:
         if scope is None or not self._settings.leases:
@@ -99,10 +115,10 @@ class OnPrefect:
         return ServerRate(self._server, rate_limit_name(tool), per_second) if is_shared else None
 
 
-def _new_run(server: Server, labels: RunLabels) -> RunRecords:
+def _new_run(server: Server, labels: RunLabels, scope: str | None) -> RunRecords:
     fields = {
         "name": labels.name or "no calls yet",
-        "tags": sorted({*TagsContext.get().current_tags, *labels.tags}),
+        "tags": sorted({*TagsContext.get().current_tags, *labels.tags, *tags.of_scope(scope)}),
         "parameters": labels.metadata,
     }
     server.outbox.begin(records := RunRecords(server.outbox, str(uuid4()), fields))
@@ -136,6 +152,7 @@ class FlowRecorder:
         context: FlowRunContext,
         records: RunRecords,
         labels: RunLabels,
+        scope: str | None,
         role: _Role,
     ) -> None:
         self.context = context
@@ -143,19 +160,23 @@ class FlowRecorder:
         self._settings = settings
         self._records = records
         self._role = role
+        self._last_turn = 0
+        self._pending: set[str] = set()  # the batch ids of turns that have come back pending
+        self._holders: TTLCache[str, Future[str]] = TTLCache(8, _HOLDERS_SECONDS)  # by scope
         # One flow run may be joined by many runs, each with a log of its own.
         suffix, made = "" if role is _Role.OWNER else f"-{secrets.token_hex(3)}", self.flow_run_id
         self.run_id = (made or records.key) + suffix
         if not made:
             records.run_logs.append(str(settings.home / log_name(self.run_id)))
         self.tasks = Tasks(server, context, records.state)
-        report = self._report = Report(records, server.task_url, settings.ui_preview_bytes)
+        report = self._report = Report(server, records, self.run_id, settings.ui_preview_bytes)
         self.warn, self.spilled = report.warn, report.spilled
-        self.started, self.settled = report.started, report.settled
+        self.started = report.started
 
         self._steering = None
         if role is _Role.OWNER:
-            self._steering = Steering(server, records, None if labels.name else "", self.warn)
+            prefix = None if labels.name else name_prefix(scope, settings.scope)
+            self._steering = Steering(server, records, prefix, self.warn)
         elif role is _Role.DEPLOYED:  # its name may be an operator's, or be that of a first attempt
             assert context.flow_run
             prefix = None if ": " in (name := context.flow_run.name) else f"{name}: "
@@ -173,17 +194,50 @@ class FlowRecorder:
     def url(self) -> str | None:
         return self._server.run_url(id_) if (id_ := self.flow_run_id) else None
 
-    def expect(self, tool: str | None) -> None:
+    def expect(self, entry: LogEntry, *, is_known: bool) -> None:
         if self._steering:
-            self._steering.expect(tool)
+            self._steering.expect(entry.tool if is_known else None)
+        if (turn := entry.turn).number > self._last_turn:
+            self._last_turn = turn.number
+            self._pending.discard(turn.batch_id or "")
+            if turn.is_whole_run:
+                self._records.tag(tags.of_batch(turn.batch_id))
+            elif turn.labels.tags or turn.labels.metadata:
+                self._report.log(logging.INFO, lines.of_turn(turn))
+
+    def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None:
+        if status == "pending" and len(self._pending) < _MOST_PENDING:
+            self._pending.add(entry.turn.batch_id or "")
+        self._report.settled(entry, status, text, saved)
 
     def waiting(self, task: Task, cause: Cause) -> bool:
         if is_shown := self._server.waits_shown.take():
-            why, entry = lines.told(cause, self._settings.ui_preview_bytes), task.entry
+            entry = task.entry
+            why = lines.told(cause, entry.holder_behind(cause), self._settings.ui_preview_bytes)
             self.tasks.waiting(task, why)
-            line = f"{lines.call_name(entry)}: waiting, as {why}"
+            line = f"{lines.about(entry, 'waiting')}, as {why}"
             self._report.log(logging.INFO, line, entry.task_run_id)
+            if cause.is_elsewhere and task.scope:
+                self._server.start(self._name_holders(entry, task.scope))
         return is_shown
+
+    async def _name_holders(self, entry: LogEntry, scope: str) -> None:
+        """Tell which runs hold the scope. The calls that wait together share one search."""
+        if scope not in self._holders and self._server.holders_shown.take():
+            self._holders[scope] = self._server.start(self._find_holders(scope))
+        search = self._holders.get(scope)
+        holder = await asyncio.wrap_future(search) if search else ""
+        if not (entry.started or entry.ended):
+            entry.holder = holder or "`toolsched limits`, which names the runs that hold a scope"
+            line = f"{lines.about(entry, 'waiting')}. See {entry.holder}"
+            self._report.log(logging.INFO, line, entry.task_run_id)
+
+    async def _find_holders(self, scope: str) -> str:
+        with suppress(ServerError):
+            runs = (await scopes.holders(self._server, scope)).runs
+            others = [run for run in runs if run.id != self.flow_run_id][:_MOST_NAMED]
+            return " and ".join(map(_describe, others))
+        return ""
 
     def viewer_url(self, store: Store) -> str | None:
         return control.viewer_url(self._settings.home, self._server.api_url, store)
@@ -197,10 +251,17 @@ class FlowRecorder:
     async def show(self, task: Task, outcome: Outcome, is_worthwhile: Callable[[], bool]) -> None:
         await self.tasks.show(task, outcome, is_worthwhile)
 
-    def close(self, ending: Ending, message: str, counts: Counter[Status]) -> None:
-        self._report.summarise(counts)
-        has_failures = ending == "Completed" and self._report.summary.has_failures
-        name = WITH_FAILURES if has_failures else ending
+    def close(self, ending: Ending, message: str) -> None:
+        self._report.queue.when_idle(partial(self._end, ending, message))
+
+    def _end(self, ending: Ending, message: str) -> None:
+        self._report.live_summary.close()
+        name: str = ending
+        if ending == "Completed" and self._pending and self._role is _Role.OWNER:
+            name, message = DEFERRED, f"{message}. It waits for approval: see its log"
+            self._report.log(logging.WARNING, _AFTER_APPROVAL)
+        if ending == "Completed" and self._report.summary.has_failures:
+            name = WITH_FAILURES
         state = {"type": ending.upper(), "name": name, "message": message}
         # A worker ends a deployed run, but would know nothing of a cancelled one's calls.
         has_worker = self._role is _Role.DEPLOYED
@@ -209,7 +270,40 @@ class FlowRecorder:
         )
         if has_worker and is_cancel:  # it may yet replace the message
             self._report.log(logging.WARNING, f"Cancelled after {message}")
+        writes = self._report.still_running.copy()
+        if self._role is _Role.OWNER and ending == "Cancelled" and writes:
+            self._end_after(writes, state)
+        else:
+            is_ours_to_end = self._role is _Role.OWNER or (has_worker and is_cancel)
+            self._send_end(state if is_ours_to_end else None)
+
+    def _end_after(self, writes: dict[Future[Any], LogEntry], state: Json) -> None:
+        """A run is Cancelling until its writes have stopped, or its process has."""
+        names = ", ".join(map(lines.call_name, list(writes.values())[:_MOST_NAMED]))
+        waiting = {"type": "CANCELLING", "message": f"{state['message']}. Still running: {names}"}
+        self._server.outbox.correct(self._records, waiting)
+        ended: Future[None] = new_future()
+        first = threading.Lock()
+
+        def end() -> None:
+            if first.acquire(blocking=False):
+                self._send_end(state)
+                ended.set_result(None)
+
+        def end_if_last(_: object) -> None:
+            if all(write.done() for write in writes):
+                end()
+
+        self._server.stopping.add(ended, end)
+        for write in writes:
+            write.add_done_callback(end_if_last)
+
+    def _send_end(self, state: Json | None) -> None:
         if self._steering:
             self._steering.close()
-        is_ours_to_end = self._role is _Role.OWNER or (has_worker and is_cancel)
-        self._records.end(state if is_ours_to_end else None)
+        self._records.end(state)
+
+
+def _describe(run: scopes.Holder) -> str:
+    calls = f"{label(', '.join(run.calls), 200)} of " if run.calls else ""
+    return f"{calls}run '{label(run.name, 200)}' {run.url}"

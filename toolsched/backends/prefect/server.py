@@ -51,6 +51,7 @@ from toolsched.threads import (
     single_flight,
     wait_done,
 )
+from toolsched.threads.unfinished import Unfinished
 
 T = TypeVar("T")
 
@@ -112,6 +113,10 @@ class Server:
         self.outbox = Outbox(self.address, delivery, unsent, self.check, self.start)
         self.watch = Watch(self.channel, self.start)
         self.waits_shown = Quota(per_second=5, at_once=25)  # waits are most when it is busiest
+        self.holders_shown = Quota(per_second=0.1, at_once=3)  # a search takes several requests
+        self.summaries = Quota(per_second=0.5, at_once=10)  # of runs that are still open
+        self.storing: set[Future[None]] = set()  # records that wait for the store
+        self.stopping = Unfinished()  # cancelled runs, whose writes have yet to end
         self.limits = ScopeLimits(self.channel)
         self._poller = LimitPoller(self.limits)
         self._lock = threading.Lock()
@@ -288,6 +293,7 @@ class Server:
 
     def wait_for_records(self) -> None:
         """Block while the server is taking this home's records, for a bounded time."""
+        wait(self.storing.copy(), _STALLED_SECONDS)
         flushed, deadline = self.outbox.flush(), time.monotonic() + _RECORDS_SECONDS
         while (left := deadline - time.monotonic()) > 0:
             before = self.outbox.progress
@@ -306,6 +312,8 @@ class Server:
 
     def wind_up(self) -> None:
         """The process is ending. Slots go last, as a tool's thread may write until the end."""
+        wait(self.storing.copy(), _STALLED_SECONDS)
+        self.stopping.cancel()
         self.wait_for_records()
         with self._lock:
             keepers = [] if self.channel.fault else list(self._keepers.values())

@@ -7,16 +7,18 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from datetime import datetime
 from typing import Any
 
-from toolsched.backends.prefect.internals.flows import as_pause_in_process
 from toolsched.backends.prefect.outbox import RunRecords
 from toolsched.backends.prefect.server import Server
 from toolsched.runlog.labels import name_for
+from toolsched.runlog.log import now
 from toolsched.runtime.pause import Pause
 from toolsched.threads import new_future, wait_done
 
 _NAME_AFTER_SECONDS = 2  # a stream's calls arrive one by one, and a run is renamed only once
+_CORRECTION_SECONDS = 1  # for the server to have our form of a pause before that is ended
 _MOST_TOOLS = 100
 
 
@@ -35,6 +37,7 @@ class Steering:
         self._lock = threading.Lock()
         self._tools: Counter[str | None] = Counter()
         self._closed: Future[None] = new_future()
+        self._followed: Future[None] = new_future()  # done at the next change of state
         records.made.add_done_callback(self._watch)
 
     def expect(self, tool: str | None) -> None:
@@ -50,6 +53,7 @@ class Steering:
         self._name()
         with self._lock:
             self._closed.set_result(None)
+            self._end_timeout()
             if run := self._records.flow_run:
                 self._server.watch.remove(run["id"])
 
@@ -73,6 +77,9 @@ class Steering:
         kind = state["type"] if state else "CANCELLED"
         if self.cancelled.done():
             return
+        if kind != "CRASHED":
+            with self._lock:
+                self._end_timeout()
         if kind == "CRASHED":
             self._warn("The run was marked Crashed, but its process is alive, and goes on.")
             self._correct({"type": "PAUSED" if self.pause.is_on else "RUNNING"})
@@ -81,10 +88,33 @@ class Steering:
             self._correct({"type": "RUNNING"})
         elif kind in ("RUNNING", "PAUSED"):
             self.pause.set(kind == "PAUSED")
-            if state and (kept := as_pause_in_process(state)):
-                self._correct(kept)
+            if state and kind == "PAUSED":
+                self._take_over_pause(state["state_details"])
         elif kind != "PENDING":
             self.cancelled.set_result(None)
+
+    def _take_over_pause(self, details: dict[str, Any]) -> None:
+        """Keep the promise of the UI's dialog, that the run resumes by itself after its timeout.
+
+        Left as it is, the pause would fail the run then, and Resume would call for a worker.
+        """
+        if timeout := details.get("pause_timeout"):
+            until = datetime.fromisoformat(timeout)
+            message = f"It resumes by itself on {until:%Y-%m-%d at %H:%M:%S %Z}."
+            self._correct({"type": "PAUSED", "message": message})
+            self._server.start(self._resume_at(until, self._followed))
+        elif details.get("pause_reschedule"):
+            self._correct({"type": "PAUSED"})
+
+    async def _resume_at(self, until: datetime, changed: Future[None]) -> None:
+        """The server resumes only a run that is still paused, so this undoes no Cancel."""
+        seconds = max((until - now()).total_seconds(), _CORRECTION_SECONDS)
+        if not await wait_done(changed, seconds) and (run := self._records.flow_run):
+            self._records.request("POST", f"/flow_runs/{run['id']}/resume", {})
+
+    def _end_timeout(self) -> None:
+        followed, self._followed = self._followed, new_future()
+        followed.set_result(None)
 
     def _correct(self, state: dict[str, Any]) -> None:
         with self._lock:

@@ -21,6 +21,7 @@ from toolsched.backends.prefect.internals import clients, engine, flows
 from toolsched.backends.prefect.limits import tag
 from toolsched.backends.prefect.lines import call_name
 from toolsched.backends.prefect.server import Server
+from toolsched.backends.prefect.tags import of_turn
 from toolsched.core.calls import Outcome
 from toolsched.runlog.entry import LogEntry
 from toolsched.runtime.job import Refused
@@ -60,7 +61,7 @@ class Tasks:
 
     def waiting(self, task: Task, why: str) -> None:
         id_, name = task.entry.task_run_id, call_name(task.entry)
-        tags = [*task.tags, tag(task.scope, exclusive=task.exclusive)]
+        tags = [*task.tags, *_late_tags(task)]
         prefect_task = _task(task.entry.tool if task.is_known else None, task.tags)
         event = engine.waiting_event(prefect_task, self._context, id_, name, tags, why)
         self._emit(id_, event)
@@ -93,7 +94,7 @@ class Tasks:
                 flow=self._context,
                 task_run_id=entry.task_run_id,
                 name=call_name(entry),
-                late_tags=[tag(task.scope, exclusive=task.exclusive), *shown_tags],
+                late_tags=[*_late_tags(task), *shown_tags],
                 emit=self._emit,
             )
         _future(entry).wrapped_future.set_result(state)
@@ -104,6 +105,11 @@ class Tasks:
             live = {each: kept for each, kept in self._locks.items() if not each.is_closed()}
             self._locks = live | {loop: found}
         return found
+
+
+def _late_tags(task: Task) -> list[str]:
+    """The tags that tell a call's scope and turn. They take no slot of any limit."""
+    return [tag(task.scope, exclusive=task.exclusive), *of_turn(task.entry.turn)]
 
 
 def _future(entry: LogEntry) -> PrefectConcurrentFuture[Any]:

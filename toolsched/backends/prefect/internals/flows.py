@@ -82,14 +82,6 @@ def _unused_result_store() -> ResultStore:
     return ResultStore(result_storage=LocalFileSystem(basepath=str(path)))
 
 
-def as_pause_in_process(state: dict[str, Any]) -> dict[str, Any] | None:
-    """The UI's Pause suspends a run, whose Resume then calls for a worker. This one's does not."""
-    details = state["state_details"]
-    if state["type"] != "PAUSED" or not details.get("pause_reschedule"):
-        return None
-    return {"type": "PAUSED", "state_details": {"pause_timeout": details.get("pause_timeout")}}
-
-
 def is_suspended(context: FlowRunContext) -> bool:
     """Whether Prefect is about to end a user's flow, for a worker to run it again later."""
     return context.flow_run_suspension_request.is_requested()
