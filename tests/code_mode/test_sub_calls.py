@@ -72,7 +72,7 @@ def test_sub_calls_are_child_task_runs_and_are_logged_under_their_program(coding
     assert [each["id"] for each in child["task_inputs"]["__parents__"]] == [
         tasks["run_code p"]["id"]
     ]
-    assert child["tags"] == [f"toolsched.{scope}.parallel"]
+    assert child["tags"] == [f"toolsched.{scope}.parallel", "turn:1"]
     parent, logged = scheduler.replay(run.id).calls
     assert (logged.parent, logged.arguments, logged.content) == (parent.number, {"value": 1}, "1")
     assert parent.started <= logged.started <= logged.ended <= parent.ended

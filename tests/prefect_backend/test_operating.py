@@ -193,11 +193,12 @@ def test_a_cut_value_has_its_size_and_a_link_to_its_shaped_whole(api):
 
 
 def test_no_turn_waits_for_the_store_to_take_a_cut_value(api, monkeypatch, tmp_path):
-    answered, write = threading.Event(), Store.write_chunks
+    answered, write, names = threading.Event(), Store.write_chunks, []
 
-    def write_later(*args):
+    def write_later(store, name, chunks):
+        names.append(name)
         assert answered.wait(PATIENCE)
-        write(*args)
+        write(store, name, chunks)
 
     monkeypatch.setattr(Store, "write_chunks", write_later)
     scheduler = Scheduler([echo], spill=SpillPolicy(url=tmp_path))
@@ -205,6 +206,7 @@ def test_no_turn_waits_for_the_store_to_take_a_cut_value(api, monkeypatch, tmp_p
     assert not list(tmp_path.rglob("*.txt"))
     answered.set()
     assert "cut from 30 KB. Open it whole" in api.logs(scheduler.replay().id)[-1]["message"]
+    assert len(names) == 1
 
 
 def test_with_spill_off_a_cut_value_is_left_to_the_run_log(api, tmp_path):

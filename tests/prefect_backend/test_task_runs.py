@@ -36,7 +36,8 @@ def test_each_call_is_a_task_run_with_its_state_tags_and_edges(api, scope):
         )
         for name, each in runs.items()
     }
-    parallel, exclusive = {"files", f"toolsched.{scope}.parallel"}, {f"toolsched.{scope}.exclusive"}
+    parallel = {"files", f"toolsched.{scope}.parallel", "turn:1"}
+    exclusive = {f"toolsched.{scope}.exclusive", "turn:1"}
     assert seen == {
         "read 0": ("Completed", parallel, set()),
         "read 1": ("Completed", parallel, set()),
@@ -59,7 +60,7 @@ def test_a_running_call_shows_its_tag_and_holds_a_slot_that_an_idle_run_does_not
     scheduler = Scheduler([write])
     with scheduler.open() as run:
         seen = values(scheduler.execute(calls("write")))
-        assert seen == [("Running", [f"toolsched.{scope}.exclusive"], (0, 1))]
+        assert seen == [("Running", [f"toolsched.{scope}.exclusive", "turn:1"], (0, 1))]
         eventually(lambda: api.held(scope) == (0, 0), timeout=10)
     assert [api.limit(scope, kind)["limit"] for kind in ("parallel", "exclusive")] == [100, 1]
 

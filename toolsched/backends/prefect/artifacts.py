@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -109,6 +110,8 @@ class Report:
         spiller = entry.spiller
         if not (self._needs_storing(entry, value) and (spiller.store.is_s3 or spiller.viewer())):
             return value
+        if entry.turn.is_whole_run:  # its caller would wait for the pin's removal
+            spiller = replace(spiller, pin=None)
         kind = "args" if value.name == "arguments" else entry.label
         return value._replace(saved=spiller.save(value.text, entry.id, kind))
 
