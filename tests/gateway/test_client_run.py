@@ -1,12 +1,14 @@
 """A client's run, when Prefect fails it or an operator stops it."""
 
 import asyncio
+import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import pytest
 
 from toolsched import RunCancelled, Scheduler, ServerError
+from toolsched.gateway import client_run
 from toolsched.gateway.client_run import ClientRun
 
 
@@ -28,7 +30,7 @@ async def test_calls_that_wait_for_a_run_share_one_attempt_and_a_later_one_makes
         assert len(attempts) == count
 
 
-async def test_an_operator_stops_a_client_until_it_has_been_idle(api, caplog):
+async def test_an_operator_stops_a_client_until_it_has_been_idle(api, caplog, monkeypatch):
     lines, is_writing, runs = [], asyncio.Event(), set()
 
     async def write(line: str) -> None:
@@ -46,12 +48,13 @@ async def test_an_operator_stops_a_client_until_it_has_been_idle(api, caplog):
         path = f"/flow_runs/{link.rpartition('/')[2]}/set_state"
         await asyncio.to_thread(api.ask, "POST", path, {"state": {"type": "CANCELLING"}})
 
-    session = ClientRun(Scheduler([write]), runs, idle_seconds=0.01)
+    session = ClientRun(Scheduler([write]), runs, idle_seconds=60)
     operator = asyncio.create_task(cancel())
     assert (await submit("a")).status == "interrupted"
     with pytest.raises(RunCancelled, match="has stopped"):
         await submit("b")
-    await asyncio.sleep(0.02)  # on the session's own loop, so its timer comes first
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 60)
+    monkeypatch.setattr(client_run, "time", later)
     assert (await submit("c")).status == "ok"
     session.close()
     await asyncio.gather(operator, *runs)

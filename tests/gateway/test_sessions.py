@@ -1,8 +1,13 @@
 """Clients on HTTP that leave without a word, and those that are only idle."""
 
+import asyncio
 import json
 import logging
+import os
 import re
+import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -11,6 +16,7 @@ from tests.support.gateways import on_http, upstream
 from tests.support.vanishing import LEGACY, MODERN, TOOLS, Visitor, come_and_vanish
 from tests.support.waiting import eventually
 from toolsched.gateway.log_filter import RepeatFilter
+from toolsched.gateway.peers import can_tell_users, user_of
 from toolsched.gateway.sessions import MOST_IDLE
 
 
@@ -48,6 +54,44 @@ async def test_a_suspended_session_goes_on_as_it_was_and_a_deleted_one_does_not(
     assert levels(await idle.call("up__chatter")) == levels(first) == ["error"]
     assert await idle.call("up__whoami", until="elicitation/create")
     assert "404 Not Found" in await gone.call("fetch")
+
+
+async def test_an_operators_stop_outlasts_the_suspension_of_its_session(tmp_path, api):
+    (tmp_path / "mine.py").write_text(TOOLS)
+    with on_http(tmp_path, {}, "--tools=mine.py", "--scope=none", env={}) as gateway:
+        client = await Visitor(gateway.url, LEGACY).greet()
+        hanging = asyncio.create_task(client.call("hang"))
+        await asyncio.to_thread(gateway.until_it_says, "calls are at")
+        id_ = re.search(r"calls are at \S+/(\S+)", gateway.said)[1]
+        api.ask("POST", f"/flow_runs/{id_}/set_state", {"state": {"type": "CANCELLING"}})
+        await hanging
+        for _ in range(MOST_IDLE + 1):
+            await Visitor(gateway.url, LEGACY).greet()
+        assert "an operator has stopped" in await client.call("fetch")
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="needs root on Linux")
+def test_without_a_token_another_user_is_refused(gateway):
+    code = """
+import encodings.idna, http.client, os, pwd, sys
+os.setuid(pwd.getpwnam("nobody").pw_uid)
+connection = http.client.HTTPConnection(sys.argv[1])
+connection.request("POST", "/mcp", "{}")
+response = connection.getresponse()
+print(response.status, response.read())
+"""
+    said = subprocess.check_output([sys.executable, "-c", code, gateway.url.split("/")[2]])
+    assert said.startswith(b"403") and b"only the user who started it" in said
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
+def test_a_socket_that_has_been_closed_is_no_users():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        client = socket.create_connection(own := listener.getsockname())
+        peer = client.getsockname()
+        assert can_tell_users(listener) and user_of(peer, own) == os.geteuid()
+        client.close()
+        assert user_of(peer, own) is None
 
 
 def test_a_message_that_repeats_is_left_out_and_hides_no_other(caplog):

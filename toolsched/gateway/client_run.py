@@ -3,6 +3,8 @@
 import asyncio
 import contextvars
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import count
@@ -15,6 +17,7 @@ from toolsched.core.errors import RunCancelled, ToolschedError
 from toolsched.gateway.caller import Json, is_wanted
 from toolsched.run import Run
 from toolsched.scheduler import Scheduler
+from toolsched.threads import call_soon
 from toolsched.values.text import describe, without_token
 
 logger = logging.getLogger("toolsched")
@@ -27,7 +30,8 @@ _MOST_UNSENT = 1000
 class _HeldRun:
     """A run that many requests share. It has a task, as it is entered and left in the same one."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, on_cancel: Callable[[], None]) -> None:
+        self._on_cancel = on_cancel
         self.opened: asyncio.Future[Run] = asyncio.Future()
         self._is_over = asyncio.Event()
         self.task = asyncio.create_task(self._hold(run), context=contextvars.Context())
@@ -37,10 +41,16 @@ class _HeldRun:
         if self.opened.cancel():  # it may be waiting for a server to start
             self.task.cancel()
 
+    def _report_cancel(self) -> None:
+        if not self._is_over.is_set():
+            self._on_cancel()
+
     async def _hold(self, run: Run) -> None:
         try:
             async with run:
                 self.opened.set_result(run)
+                loop, cancelled = asyncio.get_running_loop(), run._open_run.recorder.cancelled
+                cancelled.add_done_callback(lambda _: call_soon(loop, self._report_cancel))
                 if run.url:
                     logger.warning("A client's calls are at %s", without_token(run.url))
                 await self._is_over.wait()
@@ -56,6 +66,7 @@ class ClientRun:
 
     Its run opens at its first call, so that a client that only lists tools needs no Prefect.
     After `idle_seconds` without a call, a run that is shared or cancelled gives way to a new one.
+    `stopped_until` is when an operator's stop will end, if the client makes no more calls.
     """
 
     def __init__(
@@ -67,6 +78,7 @@ class ClientRun:
     ) -> None:
         self.is_shared = is_shared
         self.log_level = "info"
+        self.stopped_until = -math.inf
         self.watched: set[str] = set()
         self._scheduler = scheduler
         self._runs = runs
@@ -76,7 +88,7 @@ class ClientRun:
         self._held: _HeldRun | None = None
         self._calls = 0
         self._idle: asyncio.TimerHandle | None = None
-        self._was_idle = False
+        self._idle_since = -math.inf
         self._is_closed = False
         self._news: asyncio.Queue[types.ServerNotification] = asyncio.Queue(_MOST_UNSENT)
 
@@ -95,8 +107,11 @@ class ClientRun:
             return await result
         finally:
             self._calls -= 1
-            if not (self._calls or self._is_closed):
-                self._idle = asyncio.get_running_loop().call_later(self._idle_seconds, self._rest)
+            self._idle_since = time.monotonic()
+            if self.is_shared and not (self._calls or self._is_closed):
+                self._idle = asyncio.get_running_loop().call_later(
+                    self._idle_seconds, self._end_run
+                )
 
     def close(self) -> None:
         """Take no more calls, and end the run. It closes in its own task."""
@@ -126,28 +141,32 @@ class ClientRun:
     def _open(self, client_name: str | None) -> _HeldRun:
         if self._is_closed:
             raise ToolschedError("its session has ended")
+        if time.monotonic() < self.stopped_until:
+            raise self._refusal()
         if not self._held or self._held.task.done():
             name = f"gateway for {client_name}" if client_name else "gateway"
-            self._held = _HeldRun(self._scheduler.open(name=name))
+            self._held = _HeldRun(self._scheduler.open(name=name), self._stop)
             self._runs.add(self._held.task)
             self._held.task.add_done_callback(self._runs.discard)
         return self._held
 
     async def _place(self, call: Call, client_name: str | None) -> Awaitable[Result]:
         run = await asyncio.shield((self._held or self._open(client_name)).opened)
-        was_idle, self._was_idle = self._was_idle, False
         try:
             return run.submit(call)
         except RunCancelled:
-            if not was_idle:
-                raise RunCancelled(
-                    "an operator has stopped this client's calls. Tell the user. "
-                    f"Calls are taken again after {self._idle_seconds:g} s without one"
-                ) from None
-        self._end_run()
-        return await self._place(call, client_name)
-
-    def _rest(self) -> None:
-        self._was_idle = True
-        if self.is_shared:
             self._end_run()
+            raise self._refusal() from None
+
+    def _stop(self) -> None:
+        """An operator has cancelled the run."""
+        since = time.monotonic() if self._calls else self._idle_since
+        self.stopped_until = since + self._idle_seconds
+        self._end_run()
+
+    def _refusal(self) -> RunCancelled:
+        self.stopped_until = time.monotonic() + self._idle_seconds
+        return RunCancelled(
+            "an operator has stopped this client's calls. Tell the user. "
+            f"Calls are taken again after {self._idle_seconds:g} s without one"
+        )

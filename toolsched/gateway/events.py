@@ -9,7 +9,7 @@ from toolsched.gateway.caller import Json, McpCaller
 from toolsched.scheduler import Scheduler
 from toolsched.threads import run_in_thread
 from toolsched.turns.questions import Answer
-from toolsched.values.text import describe
+from toolsched.values.text import describe, without_token
 
 logger = logging.getLogger("toolsched")
 
@@ -28,7 +28,7 @@ def tell_client(scheduler: Scheduler, caller: McpCaller, event: Event) -> None:
     if event.done is not None:
         caller.report(event.done, event.total, event.message or "")
     if (approval := event.approval) and (answered := details_of(event).answered):
-        link = (approval.url or "").partition("?")[0]  # its query may sign in, and is no client's
+        link = without_token(approval.url or "")
         caller.report(
             0, None, f"Waiting for approval: {link or f'toolsched approve {approval.id}'}"
         )

@@ -45,6 +45,7 @@ class _Suspended:
     handshake: str  # as JSON, which takes a fraction of a model's memory
     log_level: str
     watched: Sequence[str]
+    stopped_until: float
 
     def size(self) -> int:
         return min(_SUSPENDED_BYTES, 500 + len(self.handshake) + sum(map(len, self.watched)))
@@ -81,6 +82,7 @@ class _HttpSession:
             self._connection.client_params.model_dump_json(by_alias=True, exclude_none=True),
             self._client.log_level,
             tuple(self._client.watched),
+            self._client.stopped_until,
         )
 
     async def _serve(self, before: _Suspended | None) -> None:
@@ -108,7 +110,7 @@ class _HttpSession:
         handshake = types.InitializeRequestParams.model_validate_json(before.handshake)
         connection.client_params, connection.protocol_version = handshake, before.protocol_version
         connection.initialized.set()
-        self._client.log_level = before.log_level
+        self._client.log_level, self._client.stopped_until = before.log_level, before.stopped_until
 
 
 class HttpSessions:

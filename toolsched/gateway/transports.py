@@ -27,10 +27,13 @@ from pydantic import SecretStr
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.middleware.authentication import AuthenticationMiddleware
+from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from toolsched.core.errors import ConfigError
+from toolsched.gateway.peers import can_tell_users, user_of
 from toolsched.gateway.server import Gateway
 from toolsched.gateway.sessions import HttpSessions
 from toolsched.threads import call_soon, start_thread
@@ -39,8 +42,12 @@ from toolsched.values.text import utf8
 logger = logging.getLogger("toolsched")
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
-_PATIENCE = 5  # seconds for a transport to close
+_CLOSE_SECONDS = 5  # seconds for a transport to close
 _LARGEST_REQUEST = 64 * 2**20
+_OTHER_USER = (
+    "This gateway serves only the user who started it. "
+    "To admit others, give it a bearer token in TOOLSCHED_GATEWAY__TOKEN."
+)
 
 
 class StdioEndpoint:
@@ -66,7 +73,7 @@ class StdioEndpoint:
                 await server.run(read, write, server.create_initialization_options())
         finally:
             self._unwritten.put("")
-            await asyncio.wait([asyncio.wrap_future(written)], timeout=_PATIENCE)
+            await asyncio.wait([asyncio.wrap_future(written)], timeout=_CLOSE_SECONDS)
 
     async def __aiter__(self) -> AsyncIterator[str]:
         loop, lines = asyncio.get_running_loop(), asyncio.Queue[str]()
@@ -132,14 +139,22 @@ class HttpEndpoint:
             await self._listen(Starlette(routes=[Route("/mcp", app)]))
 
     async def _listen(self, app: ASGIApp) -> None:
-        web = _WebServer(uvicorn.Config(app, lifespan="off", log_config=None, access_log=False))
+        config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False)
+        if not self._token and can_tell_users(self._listener):
+            config.http = _SameUserProtocol
+        elif not self._token:
+            logger.warning(
+                "This system does not say whose a connection is, so every user of the machine "
+                "is admitted. To prevent that, set TOOLSCHED_GATEWAY__TOKEN."
+            )
+        web = _WebServer(config)
         logger.warning("Serving MCP at %s", self.url)
         serving = asyncio.create_task(web.serve([self._listener]))
         try:
             await asyncio.shield(serving)
         finally:
             web.should_exit = True
-            await asyncio.wait([serving], timeout=_PATIENCE)
+            await asyncio.wait([serving], timeout=_CLOSE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -153,6 +168,15 @@ class _ByEra:
         version = Headers(scope=scope).get(MCP_PROTOCOL_VERSION_HEADER)
         is_legacy = version is None or version in HANDSHAKE_PROTOCOL_VERSIONS
         await (self.legacy if is_legacy else self.modern)(scope, receive, send)
+
+
+class _SameUserProtocol(H11Protocol):
+    """An HTTP connection on which every request is refused, unless it is this user's."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if not (self.client and self.server) or user_of(self.client, self.server) != os.geteuid():
+            self.app = PlainTextResponse(_OTHER_USER, 403, {"Connection": "close"})
 
 
 class _WebServer(uvicorn.Server):
