@@ -11,7 +11,7 @@ from tests.support.refusals import PROVIDERS, assert_is_taken, offered_schemas
 from toolsched import Scheduler, Tool
 from toolsched.formats.limits import STRICTEST
 from toolsched.formats.schemas import Unfit, fit
-from toolsched.integrations.guest import portable_definitions
+from toolsched.integrations.definitions import Definitions
 from toolsched.tools.tool import checked_arguments
 from toolsched.values.references import BadArguments
 
@@ -121,7 +121,8 @@ def test_only_a_required_loop_is_cut_and_only_where_gemini_may_see_it():
     schema, _ = SCHEMAS["loop"]
     assert links(fitted(schema)) == ["left", "more"]
     assert links(fitted(schema, "gemini")) == ["more"]
-    assert links(portable_definitions(Scheduler([echo(schema)]))[0]["input_schema"]) == ["more"]
+    portable, _ = Definitions(Scheduler([echo(schema)])).all.values()
+    assert links(portable["input_schema"]) == ["more"]
 
 
 def test_an_invalid_keyword_costs_only_itself():

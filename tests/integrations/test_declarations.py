@@ -78,8 +78,8 @@ def test_an_approval_is_waited_for_and_holds_back_the_calls_after_it(declare):
         (second,) = eventually(scheduler.approvals, pause=0.01)
         scheduler.deny(second.id, "Too much.")
     found = sending.result()
-    assert [answer.ok for answer in found] == [True, True, False, True]
-    assert "Too much." in found[2].text and ran == [1, 20, 4]
+    assert [answer.ok for answer in found] == [True, True, False, False]
+    assert "Too much." in found[2].text and "a person denied" in found[3].text and ran == [1, 20]
 
 
 def test_hints_by_argument_never_see_one_thing_while_the_tool_gets_another(declare):

@@ -65,6 +65,19 @@ def test_ten_edits_of_one_file_all_land_in_order(converse, tmp_path):
     assert sorted(model.offered) == ["edit", "ours", "read_spill"]
 
 
+def test_a_model_hears_of_no_tool_that_its_context_is_not_offered(converse):
+    scheduler = Scheduler(
+        [echo, tool(echo, name="export_all")],
+        offer=lambda name, plan: name != "export_all" or plan == "premium",
+        code_mode=True,
+    )
+    model, _ = converse(scheduler, ["missing", "echo"], context="free")
+    assert sorted(model.offered) == ["echo", "read_spill", "run_code"]
+    assert "export_all" not in f"{model.offered} {answers(model.seen)}"
+    model, _ = converse(scheduler, ["export_all"], context="premium")
+    assert "export_all" in model.offered and answers(model.seen) == [(True, "0")]
+
+
 def test_hints_let_the_agents_own_tools_overlap(converse):
     together = threading.Barrier(3, timeout=PATIENCE)
 
@@ -192,9 +205,10 @@ def test_a_write_never_overlaps_a_tool_that_timed_out(converse):
         [tool(lambda: log.append("write"), name="write")], on_result=lambda _: given_up.set()
     )
     model, _ = converse(
-        scheduler, ["slow", "write"], tools=[slow], hints={"slow": {"timeout": 0.2}}
+        scheduler, ["slow", "write"], ["write"], tools=[slow], hints={"slow": {"timeout": 0.2}}
     )
-    assert "timed out" in answers(model.seen)[0].text
+    timed_out, skipped, _ = answers(model.seen)
+    assert "timed out" in timed_out.text and "it follows '0.0'" in skipped.text
     assert log == ["slow", "write"]
 
 

@@ -22,6 +22,8 @@ from tests.support.agents import GO, ChatModel, answers, graph_of, tool_messages
 from tests.support.batches import PATIENCE
 from tests.support.images import PNG
 from toolsched import ConfigError, Scheduler, SpillPolicy, tool
+from toolsched.integrations import message_batch
+from toolsched.integrations.call_order import MaxWait
 from toolsched.integrations.langgraph import ScheduledToolNode, ScheduledToolsMiddleware
 
 THREAD = {"configurable": {"thread_id": "1"}}
@@ -148,25 +150,74 @@ def test_repeated_ids_and_another_messages_key(scheduler, invoke):
     assert log == [1, 2, 1, 3] and len(state["chat"]) == 4
 
 
-def test_a_tool_may_interrupt_and_finished_calls_do_not_run_again(scheduler, invoke):
+def test_an_interrupt_repeats_no_earlier_call_and_holds_back_later_writes(
+    scheduler, invoke, monkeypatch
+):
+    monkeypatch.setattr(message_batch, "MAX_WAIT", MaxWait(0.05, PATIENCE))
+
     def ask():
         """Ask a person."""
         return interrupt("Sure?")
 
-    model, middleware = ChatModel(turns=[["note", "ask"]]), [ScheduledToolsMiddleware(scheduler)]
+    model, middleware = (
+        ChatModel(turns=[["note", "ask", "note"]]),
+        [ScheduledToolsMiddleware(scheduler)],
+    )
     agent = create_agent(model, [note, ask], middleware=middleware, checkpointer=InMemorySaver())
     assert invoke(agent, GO, THREAD)["__interrupt__"][0].value == "Sure?"
     invoke(agent, Command(resume="Yes."), THREAD)
     assert answers(model.seen)[1] == (True, "Yes.") and log == [0]
+    assert "it follows '0.1' (ask), which was paused" in answers(model.seen)[2].text
 
 
-def test_a_tool_may_interrupt_a_node(scheduler, invoke):
-    ask = langchain_tool("ask", description="Ask a person.")(lambda: interrupt("Sure?"))
-    model = ChatModel(turns=[["ask"]])
-    graph = graph_of(ScheduledToolNode(scheduler, [ask]), model, checkpointer=InMemorySaver())
-    invoke(graph, GO, THREAD)
-    invoke(graph, Command(resume="Yes."), THREAD)
-    assert answers(model.seen) == [(True, "Yes.")]
+@pytest.mark.parametrize("durability", ["async", "exit"])
+@pytest.mark.parametrize("is_subgraph", [False, True], ids=["graph", "subgraph"])
+def test_interrupts_in_a_node_repeat_no_other_call(scheduler, invoke, is_subgraph, durability):
+    def ask(times: int):
+        """Ask a person."""
+        log.append([interrupt("Sure?") for _ in range(times)])
+
+    def rename(id_: Annotated[str, InjectedToolCallId]):
+        """Answer with a command."""
+        log.append("rename")
+        return Command(update={"user": "new", "messages": [ToolMessage("", tool_call_id=id_)]})
+
+    turn = ["rename", ("ask", {"times": 1}), "ours", ("ask", {"times": 2}), ("note", {"n": 1})]
+    node, model = ScheduledToolNode(scheduler, [ask, note, rename]), ChatModel(turns=[turn])
+    if is_subgraph:
+        outer = StateGraph(State).add_node("inner", graph_of(node, model, State))
+        graph = outer.add_edge(START, "inner").compile(InMemorySaver())
+    else:
+        graph = graph_of(node, model, State, checkpointer=InMemorySaver())
+    for given in GO, *(Command(resume=reply) for reply in "abc"):
+        state = invoke(graph, given, THREAD, durability=durability)
+        assert bool(graph.get_state(THREAD).interrupts) == ("__interrupt__" in state)
+    assert log == ["rename", ["a"], 0, ["b", "c"], 1] and state["user"] == "new"
+    assert [answer.ok for answer in answers(model.seen)] == [True] * 5
+
+
+@pytest.mark.parametrize(
+    ("mode", "step", "decision", "ran"),
+    [
+        ("batched", 1, "approve", [0, 1]),
+        ("batched", 1, "reject", []),
+        ("per_call", 1, "approve", [0]),
+        ("per_call", -1, "approve", [0]),
+    ],
+)
+def test_no_write_overtakes_one_that_a_person_is_asked_about(
+    scheduler, monkeypatch, mode, step, decision, ran
+):
+    if mode == "per_call":
+        monkeypatch.setattr(message_batch, "MAX_WAIT", MaxWait(0.05, 0.05))
+    asking = HumanInTheLoopMiddleware({"ours": True}, interrupt_mode=mode)
+    middleware = [asking, ScheduledToolsMiddleware(scheduler)][::step]
+    model = ChatModel(turns=[["ours", ("note", {"n": 1})]])
+    agent = create_agent(model, [note], middleware=middleware, checkpointer=InMemorySaver())
+    agent.invoke(GO, THREAD)
+    answer = {"type": decision}
+    agent.invoke(Command(resume={"decisions": [answer]} if mode == "batched" else answer), THREAD)
+    assert log == ran
 
 
 @pytest.mark.parametrize("step", [1, -1], ids=["listed last", "listed first"])

@@ -130,6 +130,42 @@ async def test_calls_that_need_the_sdks_approval_wait_for_it_and_keep_their_orde
     assert log == [0, 1, 3]
 
 
+@pytest.mark.parametrize("options", [{}, {"hooks": None}], ids=["hook", "no hook"])
+@pytest.mark.parametrize("name", ["ask", "delegate"])
+async def test_a_paused_write_holds_back_later_writes_and_no_read(scheduler, options, name):
+    ask = function_tool(note, name_override="ask", needs_approval=True)
+    inner = openai_agent(scheduler, [("ask", {"n": 2})], tools=[ask]).as_tool("delegate", "Ask.")
+    tools = [note, ask, inner, function_tool(note, name_override="look")]
+    pausing = (name, {"n": 2} if name == "ask" else {"input": "Go."})
+    turn = [*notes(1), pausing, *notes(3), ("look", {"n": 4}), ("ask", {"n": 5})]
+    hints = {"look": {"read_only": True}}
+    agent = openai_agent(scheduler, turn, notes(6), tools=tools, hints=hints, **options)
+    paused = await run_openai(agent)
+    assert log == [1, 4]
+    state = paused.to_state()
+    for item in paused.interruptions:
+        state.approve(item)
+    await run_openai(agent, state)
+    assert log == [1, 4, 2, 5, 6]
+    assert f"it follows '0.1' ({name}), which was paused" in answers(agent.model.seen)[2].text
+
+
+async def test_a_write_that_is_denied_for_good_holds_back_later_writes(scheduler):
+    ask = function_tool(note, name_override="ask", needs_approval=True)
+    agent = openai_agent(scheduler, ["ask"], ["ask", "note"], tools=[ask, note])
+    paused = await run_openai(agent)
+    (state := paused.to_state()).reject(paused.interruptions[0], always_reject=True)
+    await run_openai(agent, state)
+    assert log == [] and "which a person denied" in answers(agent.model.seen)[-1].text
+
+
+async def test_a_write_does_not_overtake_a_tool_that_is_not_scheduled(scheduler):
+    agent = openai_agent(scheduler, [*notes(1), ("apart", {"n": 2}), *notes(3)], tools=[note])
+    agent.tools.append(function_tool(note, name_override="apart"))
+    await run_openai(agent)
+    assert sorted(log) == [1, 2]
+
+
 async def test_a_failure_is_one_to_the_scheduler_and_its_text_is_the_tools_to_choose(scheduler):
     def fail():
         log.append("tried")

@@ -8,18 +8,20 @@ from pydantic_ai import (
     Agent,
     ApprovalRequired,
     BinaryContent,
+    CallDeferred,
     DeferredToolRequests,
     ModelRetry,
     RunContext,
     Tool,
+    ToolDefinition,
     ToolReturn,
 )
-from pydantic_ai.capabilities import Hooks
+from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolRetriesExceeded
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as EveryToolModel
-from pydantic_ai.toolsets import FunctionToolset
+from pydantic_ai.toolsets import ExternalToolset, FunctionToolset
 
 from tests.support.agents import answers, pydantic_model, returns
 from tests.support.batches import PATIENCE
@@ -136,6 +138,54 @@ async def test_calls_that_need_approval_wait_for_it_and_then_keep_their_order(ag
     decisions = paused.output.build_results(approvals={"0.1": False}, approve_all=True)
     await agent.run(message_history=paused.all_messages(), deferred_tool_results=decisions)
     assert log == [1, 3]
+
+
+def _pause(*_, **__):
+    raise ApprovalRequired
+
+
+async def _pause_refunds(ctx, *, call, tool_def, args):
+    return _pause() if call.tool_name == "refund" else args
+
+
+def refund():
+    log.append("refund")
+
+
+def defer():
+    raise CallDeferred
+
+
+PAUSES = {
+    "declared": {"tools": [Tool(refund, requires_approval=True)]},
+    "toolset": {"toolsets": [FunctionToolset([refund]).approval_required()]},
+    "validator": {"tools": [Tool(refund, args_validator=_pause)]},
+    "hook": {"tools": [refund], "hooks": [Hooks(before_tool_execute=_pause_refunds)]},
+    "deferred": {"tools": [Tool(defer, name="refund")]},
+    "external": {"toolsets": [ExternalToolset([ToolDefinition(name="refund")])]},
+}
+
+
+@pytest.mark.parametrize("is_read", [False, True], ids=["write", "read"])
+@pytest.mark.parametrize("how", PAUSES)
+async def test_a_paused_write_holds_back_later_writes_and_no_read(agent_of, how, is_read):
+    options = dict(PAUSES[how])
+    options["tools"] = [*options.get("tools", ()), note, Tool(note, name="look")]
+    hints = {"look": {"read_only": True}, "refund": {"read_only": is_read}}
+    turn = [*notes(1), "refund", *notes(2), ("look", {"n": 3})]
+    agent = agent_of(turn, hints=hints, output_type=[str, DeferredToolRequests], **options)
+    paused = await agent.run("Go.")
+    assert log == ([1, 2, 3] if is_read else [1, 3])
+    told = answers(paused.all_messages())[1].text
+    assert is_read or "it follows '0.1' (refund), which was paused" in told
+
+
+async def test_calls_that_a_handler_approves_run_though_one_between_them_was_skipped(agent_of):
+    approve = HandleDeferredToolCalls(lambda ctx, asked: asked.build_results(approve_all=True))
+    tools = [note, Tool(note, name="ask", requires_approval=True)]
+    turn = [("ask", {"n": 1}), *notes(2), ("ask", {"n": 3})]
+    await agent_of(turn, notes(4), tools=tools, hooks=[approve]).run("Go.")
+    assert log == [1, 3, 4]
 
 
 async def test_hooks_may_delay_or_answer_a_call_and_order_holds(agent_of):

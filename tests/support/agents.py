@@ -39,10 +39,14 @@ def _calls_of(turns, number, messages):
     return [(f"{number}.{call.id}", call.name, call.arguments) for call in calls(*specs)]
 
 
+def _described(tools):
+    return {each.name: each.description for each in tools}
+
+
 def pydantic_model(*turns):
     async def answer(messages, info):
         model.seen = list(messages)
-        model.offered = [each.name for each in info.function_tools]
+        model.offered = _described(info.function_tools)
         parts = [
             ToolCallPart(name, arguments, id_)
             for id_, name, arguments in _next_calls(turns, messages, ModelResponse)
@@ -65,7 +69,7 @@ class ChatModel(BaseChatModel):
     _llm_type = "scripted"
 
     def bind_tools(self, tools, **_):
-        self.offered = [each.name for each in tools]
+        self.offered = _described(tools)
         return self
 
     def _generate(self, messages, stop=None, run_manager=None):
@@ -87,9 +91,12 @@ def tool_messages(messages):
 
 
 def graph_of(node, model, state=MessagesState, **options):
-    bound = model.bind_tools(node.tools)
+    def ask(state, runtime):
+        bound = model.bind_tools(node.tools_for(runtime.context))
+        return {"messages": [bound.invoke(state["messages"])]}
+
     graph = StateGraph(state)
-    graph.add_node("model", lambda state: {"messages": [bound.invoke(state["messages"])]})
+    graph.add_node("model", ask)
     graph.add_node("tools", node)
     graph.add_edge(START, "model")
     graph.add_conditional_edges("model", tools_condition)
@@ -99,7 +106,7 @@ def graph_of(node, model, state=MessagesState, **options):
 
 def openai_model(*turns):
     def answer(request):
-        model.seen, model.offered = request.input, [each.name for each in request.tools]
+        model.seen, model.offered = request.input, _described(request.tools)
         number = sum(str(each.get("call_id")).endswith(".0") for each in request.input) // 2
         made = _calls_of(turns, number, request.input)
         output = [function_call(name, arguments, call_id=id_) for id_, name, arguments in made]

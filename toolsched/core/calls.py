@@ -196,6 +196,7 @@ class Request:
     sequence: str | None = None  # the calls of one run in order, and end at the first failure
     is_for_code: bool = False  # the provider's code reads the result, and so gets all of it
     outside: Outside | None = None
+    message_position: int = 0  # given where a message's calls may come out of order
 
 
 @dataclass(frozen=True, slots=True)

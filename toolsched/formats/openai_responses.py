@@ -82,7 +82,7 @@ def _closed(transcript: Transcript, output: Sequence[Any]) -> Transcript:
         for item in output
         if _is_for_the_host(item) and _call_id(item) not in transcript.answered
     ]
-    if barrier := next(filter(_is_barrier, transcript.unanswered), None):
+    if barrier := next(filter(is_barrier, transcript.unanswered), None):
         _skip_behind(barrier, output, transcript.drafts)
     return transcript
 
@@ -91,7 +91,7 @@ def _call_id(item: Any) -> str:
     return common.text(field(item, "call_id"))
 
 
-def _is_barrier(item: Any) -> bool:
+def is_barrier(item: Any) -> bool:
     """Whether later calls must follow an item. What the host runs may change anything."""
     return _is_for_the_host(item) and field(item, "type") != "tool_search_call"
 
@@ -216,7 +216,7 @@ class ResponsesReader:
                 self._done[index, field(item, "id")] = item
             if field(item, "type") in _CALLS:
                 self._note(index, item, is_done=step == "done")
-            self._has_barrier |= _is_barrier(item)
+            self._has_barrier |= is_barrier(item)
         if self._has_barrier:  # only `close` can tell which calls stand behind one
             return []
         return self.transcript.take(lambda draft: not (draft.is_open or draft.is_blank))

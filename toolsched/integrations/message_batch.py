@@ -10,13 +10,15 @@ import atexit
 import threading
 from concurrent.futures import Future, wait
 from contextvars import Context, ContextVar, copy_context
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from toolsched.core.calls import Outcome, Request, Result, last_word
+from toolsched.core.doubts import Doubts
 from toolsched.formats.common import output
 from toolsched.formats.images import Album
 from toolsched.formats.limits import STRICTEST
-from toolsched.integrations.line import Line
+from toolsched.integrations.call_order import CallOrder, MaxWait, Write
 from toolsched.integrations.shared_cap import SharedCap
 from toolsched.run import Run, make_current, message_batch_of
 from toolsched.runtime.batch import Batch
@@ -35,10 +37,13 @@ from toolsched.threads import (
 )
 from toolsched.values.text import label
 
+PAUSED = "was paused and had not run"
+
 _GRACE_SECONDS = 0.1  # for more calls to come, and share `max_batch_bytes` by their real sizes
 _EXIT_SECONDS = 5
+MAX_WAIT = MaxWait()
 
-_inside: ContextVar[tuple["MessageBatch", ...]] = ContextVar("toolsched turns", default=())
+_inside: ContextVar[tuple["MessageBatch", ...]] = ContextVar("toolsched batches", default=())
 
 
 class MessageBatch:
@@ -46,25 +51,46 @@ class MessageBatch:
 
     Args:
         context: What the scheduler's tools get as their `ToolContext`.
-        patience: Seconds to wait for a call that is expected and does not come.
+        max_wait: For a call that is expected and does not come.
     """
 
-    def __init__(self, scheduler: Scheduler, context: Any, *, patience: float) -> None:
+    def __init__(self, scheduler: Scheduler, context: Any, max_wait: MaxWait | None = None) -> None:
         self.stopper: Result | None = None
         self.album = Album(STRICTEST)
-        self.line = Line()
-        self.callers = 0
+        self._callers = 0
         self._scheduler = scheduler
         self._context = context
-        self._patience = patience
+        self._max_wait = max_wait or MAX_WAIT
+        self._order = CallOrder(self._max_wait)
         self._lock = threading.Lock()
         self._loop = SharedLoop()
         self._arrivals = 0
+        self._approved: set[int] = set()
         self._open: _OpenBatch | None = None
 
+    def expect(self, position: int, request: Request | None = None) -> None:
+        """Make later calls wait for this one. Without `request`, it may have run already."""
+        self._order.expect(position, self._as_write(request) if request else None)
+
+    def hold_back(self, position: int, request: Request, why: str = PAUSED) -> None:
+        """The framework will not run this call now, so skip the writes that must follow it."""
+        self._order.hold_back(position, self._as_write(request), why)
+
+    def forget(self, position: int) -> None:
+        """The framework has answered this call, so wait for it no longer."""
+        self._order.remove(position)
+
+    def approve(self, position: int) -> None:
+        """A person wants this call to run, whatever became of the calls before it."""
+        self._approved.add(position)
+
+    def resume(self) -> None:
+        """A person has seen the calls that were paused, so those that come again may all run."""
+        self._order.doubts.clear()
+
     def run(self, position: int, request: Request) -> Result:
-        turn = self._to_join(position)
-        return turn._loop.block_on(turn._run(position, request))
+        batch = self._to_join(position)
+        return batch._loop.block_on(batch._run(position, request))
 
     async def arun(self, position: int, request: Request) -> Result:
         """Cancelling this cancels that call alone, and waits until it has settled."""
@@ -77,23 +103,28 @@ class MessageBatch:
         """The framework will hand over no more calls, whichever are still expected."""
         await self._end_if_idle(self._arrivals)
 
+    def _as_write(self, request: Request) -> Write | None:
+        traits = self._scheduler._config.toolbox.traits(request.call, request.tool)
+        return Write(request.call, traits) if traits.may_write else None
+
     def _to_join(self, position: int) -> "MessageBatch":
         """A call from inside a tool cannot wait for the tool's batch."""
         if self not in _inside.get():
             return self
-        self.line.leave(position)
-        return MessageBatch(self._scheduler, self._context, patience=0)
+        self.forget(position)
+        return MessageBatch(self._scheduler, self._context)
 
     async def _run(self, position: int, request: Request) -> Result:
-        self.line.arrive(position)
+        self._order.arrive(position)
         with self._lock:
-            self.callers += 1
+            self._callers += 1
             self._arrivals += 1
-            batch = self._open = self._open or _OpenBatch(self._scheduler, self._context)
+            doubts = self._order.doubts
+            batch = self._open = self._open or _OpenBatch(self._scheduler, self._context, doubts)
         try:
             result = await self._answer(batch, position, request)
         except BaseException as error:
-            self.line.leave(position)
+            self.forget(position)
             await self._leave(is_cancelled=not isinstance(error, Exception))
             raise
         await self._leave(is_cancelled=False)
@@ -101,16 +132,17 @@ class MessageBatch:
 
     async def _answer(self, batch: "_OpenBatch", position: int, request: Request) -> Result:
         opened = await batch.opened()
-        await self.line.reach_front(position, self._patience)
+        await self._order.wait_for_earlier(position, is_write=bool(self._as_write(request)))
         if stopper := self.stopper:  # perhaps in a batch that gave up waiting for this call
             opened.batch.stop(Outcome.stopped_by(f"'{label(stopper.id)}' ({label(stopper.name)})"))
         variables = copy_context()
         variables.run(make_current, opened.run)
         variables.run(_inside.set, (*_inside.get(), self))
+        request = replace(request, message_position=-1 if position in self._approved else position)
         call = variables.run(opened.batch.submit, request, opened.context)
         if opened.cap:
             opened.cap.add(call)
-        self.line.leave(position)
+        self.forget(position)
 
         result = await shielded(call, call.stop)
         opened.open_run.raise_if_cancelled()
@@ -118,27 +150,27 @@ class MessageBatch:
             self.stopper = result
         if not opened.cap:
             return result
-        while await self.line.moves(_GRACE_SECONDS) or not opened.batch.idle.done():
+        while await self._order.wait_for_last(_GRACE_SECONDS) or not opened.batch.idle.done():
             await wait_done(opened.batch.idle)
-        return await opened.cap.fitted(call, to_come=len(self.line))
+        return await opened.cap.fitted(call, to_come=len(self._order))
 
     async def _leave(self, *, is_cancelled: bool) -> None:
         with self._lock:
-            self.callers -= 1
-            batch, arrivals = None if self.callers else self._open, self._arrivals
-        if batch and self.line and not (is_cancelled or batch.ended.done()):
+            self._callers -= 1
+            batch, arrivals = None if self._callers else self._open, self._arrivals
+        if batch and self._order and not (is_cancelled or batch.ended.done()):
             run_in_background(self._linger(batch, arrivals), Context())
         elif batch:
             await self._end_if_idle(arrivals, is_cancelled=is_cancelled)
 
     async def _linger(self, batch: "_OpenBatch", arrivals: int) -> None:
         """A framework may hand over the next call only once this one has returned."""
-        await wait_done(batch.ended, self._patience)
+        await wait_done(batch.ended, self._max_wait.usual)
         await self._end_if_idle(arrivals)
 
     async def _end_if_idle(self, arrivals: int, *, is_cancelled: bool = False) -> None:
         with self._lock:
-            if not self._open or self.callers or self._arrivals != arrivals:
+            if not self._open or self._callers or self._arrivals != arrivals:
                 return
             batch, self._open = self._open, None
         batch.end(is_cancelled=is_cancelled)
@@ -165,7 +197,8 @@ class _OpenBatch:
     That happens on the background loop, since a caller's loop may stop between two calls.
     """
 
-    def __init__(self, scheduler: Scheduler, context: Any) -> None:
+    def __init__(self, scheduler: Scheduler, context: Any, doubts: Doubts) -> None:
+        self._doubts = doubts
         self._opened: Future[_Opened] = new_future()
         self._is_over: Future[bool] = new_future()  # and whether it was cancelled
         self._once = threading.Lock()
@@ -190,6 +223,7 @@ class _OpenBatch:
         try:
             async with run_of(scheduler) as run, message_batch_of(run, context) as parts:
                 batch = parts[1]
+                batch.doubts = self._doubts  # the message's, which may outlast this batch
                 batch.cancelled.add_done_callback(lambda _: self.end())
                 cap = SharedCap(batch.setup) if batch.setup.writer.needs_fitting() else None
                 self._opened.set_result(_Opened(run, *parts, cap))
@@ -206,7 +240,7 @@ clear_after_fork(_open_batches)
 
 @atexit.register
 def _end_open_batches() -> None:
-    """A process may exit while a turn still expects a call, as after a pause for approval."""
+    """A process may exit while a batch still expects a call, as after a pause for approval."""
     for batch in (batches := list(_open_batches)):
         batch.end()
     wait([batch.ended for batch in batches], _EXIT_SECONDS)

@@ -4,9 +4,8 @@ import copy
 import inspect
 import json
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from toolsched.extras import install_advice
@@ -20,11 +19,14 @@ try:
         ModelResponse,
         RunContextWrapper,
         Tool,
+        ToolInputGuardrail,
+        ToolInputGuardrailData,
         ToolsToFinalOutputResult,
         ToolTimeoutError,
         function_tool,
     )
     from agents import tool as sdk
+    from agents.agent_tool_state import get_agent_tool_state_scope, peek_agent_tool_run_result
     from agents.tool_context import ToolContext
     from agents.util._approvals import evaluate_function_tool_approval
 except ModuleNotFoundError as error:
@@ -34,15 +36,16 @@ except ModuleNotFoundError as error:
 from toolsched.core.calls import Call, Request, Result, last_word
 from toolsched.core.errors import ConfigError, ToolError
 from toolsched.formats.common import encoded, field, items
-from toolsched.integrations.guest import (
+from toolsched.formats.openai_responses import is_barrier
+from toolsched.integrations.agent_tools import (
+    AgentToolCall,
     Arguments,
     Declarations,
-    Guest,
     HintsByName,
-    portable_definitions,
-    to_its_end,
+    run_to_completion,
     with_blocks,
 )
+from toolsched.integrations.definitions import Definitions
 from toolsched.integrations.message_batch import MessageBatch, final_text
 from toolsched.scheduler import Scheduler
 from toolsched.threads import is_async
@@ -64,29 +67,35 @@ def scheduled_tools(
         tools: The SDK's tools, or plain functions. Any but a function tool is left as it is.
         hints: For those tools, by name: `Hints`, or the keywords of `@tool`.
     """
-    definitions = portable_definitions(scheduler)
-    declarations = Declarations(hints, definitions)
+    definitions = Definitions(scheduler)
+    declarations = Declarations(hints, definitions.all)
     own: list[Any] = [function_tool(each) if inspect.isroutine(each) else each for each in tools]
     names = {each.name for each in own if isinstance(each, FunctionTool)}
-    if shared := ", ".join(each["name"] for each in definitions if each["name"] in names):
+    if shared := ", ".join(name for name in definitions.all if name in names):
         raise ConfigError(f"{shared} is given twice; give each tool to the scheduler or in tools=")
     if unknown := ", ".join((hints or {}).keys() - names):
         raise ConfigError(f"hints names {unknown}, which is not among the function tools given")
-    guests = [
-        _Own(scheduler, each, declarations).stand_in() if isinstance(each, FunctionTool) else each
+    wrapped = [
+        _OwnTool(scheduler, each, declarations).wrapped()
+        if isinstance(each, FunctionTool)
+        else each
         for each in own
     ]
-    offered = [
-        FunctionTool(
-            each["name"],
-            each["description"],
-            each["input_schema"],
-            _Scheduled(scheduler).invoke,
-            strict_json_schema=False,
-        )
-        for each in definitions
-    ]
-    return [*guests, *offered]
+    return [*wrapped, *(_offered(scheduler, definitions, name) for name in definitions.all)]
+
+
+def _offered(scheduler: Scheduler, definitions: Definitions, name: str) -> FunctionTool:
+    def is_enabled(context: RunContextWrapper[Any], agent: object) -> bool:
+        return name in definitions.offered_to(context.context)
+
+    return FunctionTool(
+        name,
+        definitions.fixed_description(name),
+        definitions.all[name]["input_schema"],
+        _ScheduledTool(scheduler).invoke,
+        strict_json_schema=False,
+        is_enabled=is_enabled if definitions.vary_by_context else True,
+    )
 
 
 class MessageOrder(AgentHooks[Any]):
@@ -95,16 +104,33 @@ class MessageOrder(AgentHooks[Any]):
     async def on_llm_end(
         self, context: RunContextWrapper[Any], agent: Any, response: ModelResponse
     ) -> None:
-        calls = [each for each in response.output if each.type == "function_call"]
-        schedulers = {
-            each.name: owner.scheduler
+        owners = {
+            each.name: field(each.on_invoke_tool, "__self__")
             for each in agent.tools
-            if isinstance(owner := field(field(each, "on_invoke_tool"), "__self__"), _Scheduled)
+            if isinstance(each, FunctionTool)
         }
-        await _AgentRun.of(context).announce(
-            [(each.call_id, schedulers[each.name]) for each in calls if each.name in schedulers],
-            context.context,
+        scheduled = {name: of for name, of in owners.items() if isinstance(of, _ScheduledTool)}
+        batches = await _AgentRun.of(context).announce(
+            response, {each.scheduler for each in scheduled.values()}, context.context
         )
+        for position, item in enumerate(response.output):
+            name = field(item, "name") or item.type
+            request = _request(field(item, "call_id") or "", name, field(item, "arguments") or "")
+            is_function = item.type == "function_call"
+            if tool := scheduled.get(name) if is_function else None:
+                batch, outline = batches[tool.scheduler], tool.outline(request.call)
+                if context.is_tool_approved(name, request.call.id) is False:
+                    batch.hold_back(position, outline, "a person denied")
+                else:
+                    batch.expect(position, outline)
+            elif (name in owners or agent.mcp_servers) if is_function else _is_local(item):
+                for batch in batches.values():
+                    batch.hold_back(position, request, "runs apart and may not have ended")
+
+
+def _is_local(item: Any) -> bool:
+    """Whether the SDK runs an item on this machine, such as a shell command."""
+    return item.type == "custom_tool_call" or is_barrier(item)
 
 
 def end_on_stop(
@@ -119,16 +145,17 @@ def end_on_stop(
 
 
 class _AgentRun:
-    """The latest message of one `Runner.run`. Unannounced, it is the calls that overlap."""
+    """The batches of the latest message of one `Runner.run`, one for each scheduler."""
 
     _by_identity: dict[int, "_AgentRun"] = {}
 
-    def __init__(self, identity: object) -> None:
+    def __init__(self, call_ids: Collection[str]) -> None:
         self.stopper: Result | None = None
-        self._identity = identity  # kept, so that its id is not used again
-        self._turns: dict[Scheduler, MessageBatch] = {}
-        self._announced: dict[str, int] = {}
-        self._positions = count()
+        self.paused: set[str] = set()
+        self._call_ids = call_ids  # the SDK adds those of a message before it runs any of them
+        self._batches: dict[Scheduler, MessageBatch] = {}
+        self._positions: dict[str, int] = {}
+        self._seen = 0
 
     @classmethod
     def of(cls, context: RunContextWrapper[Any]) -> "_AgentRun":
@@ -139,52 +166,64 @@ class _AgentRun:
             weakref.finalize(context.usage, cls._by_identity.pop, id(identity))
         return cls._by_identity[id(identity)]
 
-    async def announce(self, calls: list[tuple[str, Scheduler]], context: Any) -> None:
-        for turn in self._turns.values():
-            await turn.end()
-        self._turns = {scheduler: _turn(scheduler, context) for _, scheduler in calls}
-        self._announced = {id_: next(self._positions) for id_, _ in calls}
-        for id_, scheduler in calls:
-            self._turns[scheduler].line.expect(self._announced[id_])
+    async def announce(
+        self, response: ModelResponse, schedulers: Iterable[Scheduler], context: Any
+    ) -> dict[Scheduler, MessageBatch]:
+        for batch in self._batches.values():
+            await batch.end()
+        self._batches = {each: MessageBatch(each, context) for each in schedulers}
+        self._positions = {field(each, "call_id"): at for at, each in enumerate(response.output)}
+        return self._batches
 
-    def seat(self, scheduler: Scheduler, context: ToolContext[Any]) -> tuple[MessageBatch, int]:
-        turn = self._turns.get(scheduler)
-        if turn and context.tool_call_id in self._announced:
-            return turn, self._announced.pop(context.tool_call_id)
-        if not (turn and turn.callers):
-            turn = self._turns[scheduler] = _turn(scheduler, context.context)
-        return turn, next(self._positions)
+    def find(self, scheduler: Scheduler, call_id: str, context: Any) -> tuple[MessageBatch, int]:
+        """A call's batch, and its position there."""
+        if call_id not in self._positions and len(self._call_ids) != self._seen:
+            self._batches, self._seen = {}, len(self._call_ids)  # a message that was not announced
+            self._positions = {}
+        if call_id not in self._positions:
+            known = list(self._call_ids)
+            self._positions[call_id] = known.index(call_id) if call_id in known else len(known)
+        if scheduler not in self._batches:
+            self._batches[scheduler] = MessageBatch(scheduler, context)
+        return self._batches[scheduler], self._positions[call_id]
 
 
-def _turn(scheduler: Scheduler, context: Any) -> MessageBatch:
-    return MessageBatch(scheduler, context, patience=1)
-
-
-class _Scheduled:
-    """Stands behind one of the scheduler's tools."""
+class _ScheduledTool:
+    """Runs the calls of one of the scheduler's tools."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
 
+    def outline(self, call: Call) -> Request:
+        return Request(call)
+
     async def invoke(self, context: ToolContext[Any], text: str) -> Any:
-        turn, result = await self._run(context, _request(context, text))
-        shown = turn.album.fit(result)
+        batch, result = await self._run(
+            context, _request(context.tool_call_id, context.tool_name, text)
+        )
+        shown = batch.album.fit(result)
         urls = [f"data:{image.mime_type};base64,{encoded(image)}" for image in shown.images]
         return with_blocks(shown, [{"type": "image", "image_url": url} for url in urls])
+
+    def _find(self, context: RunContextWrapper[Any], call_id: str) -> tuple[MessageBatch, int]:
+        return _AgentRun.of(context).find(self.scheduler, call_id, context.context)
 
     async def _run(
         self, context: ToolContext[Any], request: Request
     ) -> tuple[MessageBatch, Result]:
-        agent_run = _AgentRun.of(context)
-        turn, position = agent_run.seat(self.scheduler, context)
-        result = await turn.arun(position, request)
+        agent_run, call_id = _AgentRun.of(context), context.tool_call_id
+        batch, position = self._find(context, call_id)
+        if call_id in agent_run.paused:
+            agent_run.paused.clear()
+            batch.resume()
+        result = await batch.arun(position, request)
         if last_word(result) is not None:
             agent_run.stopper = result
-        return turn, result
+        return batch, result
 
 
-class _Own(_Scheduled):
-    """Stands behind one of the agent's own tools."""
+class _OwnTool(_ScheduledTool):
+    """Runs the calls of one of the agent's own tools, and sees when the SDK will not."""
 
     def __init__(
         self, scheduler: Scheduler, tool: FunctionTool, declarations: Declarations
@@ -198,12 +237,17 @@ class _Own(_Scheduled):
         function = getattr(tool, "__wrapped__", None)
         self._is_threaded = function is not None and not is_async(function)
 
-    def stand_in(self) -> FunctionTool:
+    def outline(self, call: Call) -> Request:
+        return self._declarations.outline(call)
+
+    def wrapped(self) -> FunctionTool:
         tool = copy.copy(self._tool)
         tool.on_invoke_tool = self.invoke
         tool.timeout_seconds = None  # it starts when the call does, and not while it waits
-        if callable(tool.needs_approval):
+        if tool.needs_approval:
             tool.needs_approval = self._needs_approval
+        if tool.tool_input_guardrails:
+            tool.tool_input_guardrails = [*map(self._watched, tool.tool_input_guardrails)]
         return tool
 
     async def invoke(self, context: ToolContext[Any], text: str) -> Any:
@@ -211,16 +255,21 @@ class _Own(_Scheduled):
             work = sdk.invoke_function_tool(
                 function_tool=self._raising, context=context, arguments=json.dumps(arguments)
             )
-            value = await (to_its_end(lambda: work, lambda: None) if self._is_threaded else work)
+            value = await (
+                run_to_completion(lambda: work, lambda: None) if self._is_threaded else work
+            )
+            if _has_paused_agent(context):
+                self._pause(context, request.call)
             return Rendered(value, _text(context, value))
 
-        guest, request = Guest((Exception,)), _request(context, text)
+        own = AgentToolCall((Exception,))
+        request = _request(context.tool_call_id, context.tool_name, text)
         schema = self._tool.params_json_schema
-        hosted = guest.request(request.call, schema, self._declarations, handler)
+        hosted = own.request(request.call, schema, self._declarations, handler)
         _, result = await self._run(context, replace(hosted, fault=request.fault))
         is_typed = self._tool.output_json_schema is not None  # no other text would pass for it
         if result.status != "ok":
-            error = guest.signal or (ToolError(result.output) if is_typed else None)
+            error = own.signal or (ToolError(result.output) if is_typed else None)
             return await self._failure(context, error) if error else result.output
         if is_typed or not result.spill:
             return result.value
@@ -231,9 +280,31 @@ class _Own(_Scheduled):
         self, context: RunContextWrapper[Any], arguments: Arguments, call_id: str
     ) -> bool:
         """The SDK also asks a person if the real tool's check would change the arguments."""
+        call = Call(id=call_id, name=self._tool.name, arguments=arguments)
+        batch, position = self._find(context, call_id)
+        batch.expect(position, self.outline(call))
         text = json.dumps(arguments)
         verdict = await evaluate_function_tool_approval(self._tool, context, text, call_id)
-        return verdict.outcome != "invoke"
+        if is_needed := verdict.outcome != "invoke":
+            self._pause(context, call)
+        return is_needed
+
+    def _pause(self, context: RunContextWrapper[Any], call: Call) -> None:
+        batch, position = self._find(context, call.id)
+        batch.hold_back(position, self.outline(call))
+        _AgentRun.of(context).paused.add(call.id)
+
+    def _watched(self, guardrail: ToolInputGuardrail[Any]) -> ToolInputGuardrail[Any]:
+        """The guardrail, made to tell the batch when it answers a call."""
+
+        async def run(data: ToolInputGuardrailData) -> Any:
+            verdict = await guardrail.run(data)
+            if verdict.behavior["type"] != "allow":
+                batch, position = self._find(data.context, data.context.tool_call_id)
+                batch.forget(position)
+            return verdict
+
+        return ToolInputGuardrail(run, guardrail.get_name())
 
     async def _failure(self, context: ToolContext[Any], error: Any) -> Any:
         """What the tool's own settings make of an error: a text for the model, or the run's end."""
@@ -252,8 +323,16 @@ class _Own(_Scheduled):
         return await text if inspect.isawaitable(text) else text
 
 
-def _request(context: ToolContext[Any], text: str) -> Request:
-    call = Call(id=context.tool_call_id, name=context.tool_name)
+def _has_paused_agent(context: ToolContext[Any]) -> bool:
+    """Whether the tool is an agent that has stopped to ask for an approval."""
+    assert context.tool_call
+    scope = get_agent_tool_state_scope(context)
+    inner_run = peek_agent_tool_run_result(context.tool_call, scope_id=scope)
+    return bool(field(inner_run, "interruptions"))
+
+
+def _request(call_id: str, name: str, text: str) -> Request:
+    call = Call(id=call_id, name=name)
     try:
         return Request(call.model_copy(update={"arguments": parse(text)}))
     except BadArguments as error:

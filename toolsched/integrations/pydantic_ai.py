@@ -2,6 +2,8 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Self
@@ -29,14 +31,15 @@ except ModuleNotFoundError as error:
 from toolsched.core.calls import Call, Request, Result
 from toolsched.core.errors import ToolError
 from toolsched.formats.common import output
-from toolsched.integrations.guest import (
+from toolsched.integrations.agent_tools import (
+    AgentToolCall,
     Arguments,
     Declarations,
-    Guest,
     HintsByName,
-    portable_definitions,
-    to_its_end,
+    run_to_completion,
 )
+from toolsched.integrations.call_order import MaxWait
+from toolsched.integrations.definitions import Definitions
 from toolsched.integrations.message_batch import MessageBatch, final_text
 from toolsched.scheduler import Scheduler
 from toolsched.tools.arguments import parse
@@ -45,9 +48,11 @@ from toolsched.values.references import BadArguments
 
 __all__ = ["ScheduledTools"]
 
+# Long, since the hooks below see every call that Pydantic AI answers or pauses.
+_MAX_WAIT = MaxWait(60, 60)
+_PAUSES = exceptions.ApprovalRequired, exceptions.CallDeferred
 _SIGNALS = (
-    exceptions.ApprovalRequired,
-    exceptions.CallDeferred,
+    *_PAUSES,
     exceptions.ModelRetry,
     exceptions.SkipToolExecution,
     exceptions.UsageLimitExceeded,
@@ -66,10 +71,10 @@ class ScheduledTools(AbstractCapability[Any]):
 
     def __init__(self, scheduler: Scheduler, *, hints: HintsByName | None = None) -> None:
         self._scheduler = scheduler
-        self._definitions = portable_definitions(scheduler)
-        self._names = {definition["name"] for definition in self._definitions}
-        self._declarations = Declarations(hints, self._definitions)
-        self._begin_turn(None)
+        self._definitions = Definitions(scheduler)
+        self._names = self._definitions.all.keys()
+        self._declarations = Declarations(hints, self._names)
+        self._begin_message(None)
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -81,20 +86,20 @@ class ScheduledTools(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         capability = copy.copy(self)
-        capability._begin_turn(ctx.deps)
+        capability._begin_message(ctx.deps)
         return capability
 
     def get_toolset(self) -> AbstractToolset[Any]:
-        return FunctionToolset([self._offer(definition) for definition in self._definitions])
+        return FunctionToolset([self._offer(each) for each in self._definitions.all.values()])
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _Guests(toolset, self)
+        return _ScheduledToolset(toolset, self)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
         try:
             return await handler()
         finally:
-            await self._turn.end()
+            await self._batch.end()
 
     async def wrap_tool_validate(
         self,
@@ -106,9 +111,14 @@ class ScheduledTools(AbstractCapability[Any]):
         handler: Any,
     ) -> Any:
         """The agent validates a message's calls in order before it starts any of them."""
-        validated = await handler(_parsed(args) if call.tool_name in self._names else args)
+        if not self._positions and not ctx.tool_call_approved:
+            self._read_message(ctx)
+        if ctx.tool_call_approved:
+            self._batch.resume()
+        with self._watching(call):
+            validated = await handler(_parsed(args) if call.tool_name in self._names else args)
         if tool_def.kind == "function" or ctx.tool_call_approved:
-            self._turn.line.expect(self._positions[call.tool_call_id])
+            self._batch.expect(self._positions[call.tool_call_id], self._outline(call))
         return validated
 
     async def wrap_tool_execute(
@@ -121,43 +131,75 @@ class ScheduledTools(AbstractCapability[Any]):
         handler: Any,
     ) -> Any:
         try:
-            return await handler(args)
+            with self._watching(call):
+                return await handler(args)
         finally:
-            self._turn.line.leave(self._positions[call.tool_call_id])
+            self._batch.forget(self._positions[call.tool_call_id])
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         """After a `stop_after` call, its output stands in for the model's last word."""
-        stopper, wanted = self._turn.stopper, request_context.model_request_parameters
-        await self._turn.end()
-        self._begin_turn(ctx.deps)
+        stopper, wanted = self._batch.stopper, request_context.model_request_parameters
+        await self._batch.end()
+        self._begin_message(ctx.deps)
         if stopper and wanted.allow_text_output and not wanted.output_object:
             raise exceptions.SkipModelRequest(ModelResponse([TextPart(final_text(stopper))]))
         return request_context
 
-    def _begin_turn(self, deps: Any) -> None:
-        self._turn = MessageBatch(self._scheduler, deps, patience=60)
+    def _begin_message(self, deps: Any) -> None:
+        self._batch = MessageBatch(self._scheduler, deps, _MAX_WAIT)
         self._positions = defaultdict[str, int](count().__next__)
+
+    def _read_message(self, ctx: RunContext[Any]) -> None:
+        """Number the calls, and hold back those that the agent leaves until after the others."""
+        responses = (each for each in reversed(ctx.messages) if isinstance(each, ModelResponse))
+        for call in next(responses, ModelResponse([])).tool_calls:
+            position = self._positions[call.tool_call_id]
+            tool_def = ctx.tool_manager and ctx.tool_manager.get_tool_def(call.tool_name)
+            if tool_def and tool_def.kind not in ("function", "output"):
+                self._batch.hold_back(position, self._outline(call))
+
+    def _outline(self, part: ToolCallPart) -> Request:
+        call = Call(id=part.tool_call_id, name=part.tool_name)
+        with suppress(BadArguments):
+            call = call.model_copy(update={"arguments": parse(part.args)})
+        return self._declarations.outline(call)
+
+    @contextmanager
+    def _watching(self, call: ToolCallPart) -> Iterator[None]:
+        """Hold the call back if a validator or a hook pauses it."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(getattr(error, "deferral", error), _PAUSES):  # a validator's is wrapped
+                self._batch.hold_back(self._positions[call.tool_call_id], self._outline(call))
+            raise
 
     def _offer(self, definition: dict[str, Any]) -> Tool[Any]:
         async def run(ctx: RunContext[Any], /, **arguments: Any) -> ToolReturn:
             result = await self._run(Request(_call(ctx, definition["name"], arguments)))
             if result.status != "ok":
                 raise exceptions.ToolFailed(result.output)
-            result = self._turn.album.fit(result)
+            result = self._batch.album.fit(result)
             images = [BinaryContent(each.data, media_type=each.mime_type) for each in result.images]
             return _tool_return(result, images)
 
-        name, description = definition["name"], definition["description"]
-        return Tool.from_schema(run, name, description, definition["input_schema"], takes_ctx=True)
+        def prepare(ctx: RunContext[Any], tool_def: ToolDefinition) -> ToolDefinition | None:
+            offered = self._definitions.offered_to(ctx.deps).get(name)
+            return replace(tool_def, description=offered["description"]) if offered else None
+
+        name, schema = definition["name"], definition["input_schema"]
+        tool = Tool.from_schema(run, name, definition["description"], schema, takes_ctx=True)
+        tool.prepare = prepare
+        return tool
 
     async def _run(self, request: Request) -> Result:
-        return await self._turn.arun(self._positions[request.call.id], request)
+        return await self._batch.arun(self._positions[request.call.id], request)
 
 
 @dataclass
-class _Guests(WrapperToolset[Any]):
+class _ScheduledToolset(WrapperToolset[Any]):
     """Sends the calls of the agent's own tools through the scheduler."""
 
     capability: ScheduledTools
@@ -176,20 +218,24 @@ class _Guests(WrapperToolset[Any]):
                     return await self.wrapped.call_tool(name, arguments, ctx, tool)
 
             try:
-                value = await to_its_end(work, scope.cancel)
+                value = await run_to_completion(work, scope.cancel)
             except exceptions.ToolFailed as failure:
                 raise ToolError(failure.message) from None
             return Rendered(value, _text(value))
 
-        guest, schema = Guest(_SIGNALS), tool.tool_def.parameters_json_schema
-        call, declarations = _call(ctx, name, tool_args), self.capability._declarations
-        request = guest.request(call, schema, declarations, handler, is_checked=True)
-        result = await self.capability._run(request)
+        def on_signal(signal: BaseException) -> None:
+            if isinstance(signal, _PAUSES):
+                capability._batch.hold_back(capability._positions[call.id], request)
+
+        capability, call = self.capability, _call(ctx, name, tool_args)
+        own, schema = AgentToolCall(_SIGNALS, on_signal), tool.tool_def.parameters_json_schema
+        request = own.request(call, schema, capability._declarations, handler, is_checked=True)
+        result = await capability._run(request)
         if result.status == "ok":
             return _bounded(result) if result.spill else result.value
-        if result.spill and isinstance(guest.signal, exceptions.ModelRetry):
+        if result.spill and isinstance(own.signal, exceptions.ModelRetry):
             raise exceptions.ModelRetry(result.output)
-        raise guest.signal or exceptions.ToolFailed(result.output)
+        raise own.signal or exceptions.ToolFailed(result.output)
 
 
 def _parsed(arguments: Any) -> Arguments:

@@ -287,7 +287,8 @@ class Batch:
             del self._unsettled[job]
             self._writers -= job.traits.exclusive
             if outcome.doubt and job.may_write and job.access and not self._is_open_ended:
-                self.doubts.add(job.access, f"{job.entry}, which {outcome.doubt}")
+                cause = f"{job.entry}, which {outcome.doubt}"
+                self.doubts.add(job.access, cause, job.message_position)
             if outcome.stops:
                 self.stopper = outcome
                 self._admission.begin(job)  # one that was resumed has not, and is no skip

@@ -67,6 +67,7 @@ class Job:
 
     # Its place in the batch.
     position: int = 0
+    message_position: int = 0  # which says whose doubts hold for it
     needs: Sequence["Job"] = ()
     sources: Sequence["Job"] | None = None  # None where references are plain data
     outside: Outside | None = None
@@ -108,7 +109,7 @@ class Job:
 
     @property
     def may_write(self) -> bool:
-        return not self.traits.read_only or self.traits.is_provisional
+        return self.traits.may_write
 
     @property
     def takes_values(self) -> bool:
@@ -200,7 +201,7 @@ def new_job(
     job = Job(call, traits, entry, call, context, _ALL_SECRET if has_secrets else secrets_of(tool))
     job.within = parent.idempotency_key() if parent and parent.within else spiller.turn_key
     job.sequence, job.is_for_code = request.sequence, request.is_for_code
-    job.outside = request.outside
+    job.outside, job.message_position = request.outside, request.message_position
     if not tool:
         job.preset = Outcome.error(toolbox.unknown(call.name), "UnknownTool")
     elif request.fault:

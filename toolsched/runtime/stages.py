@@ -118,7 +118,8 @@ def _after_a_failure(job: Job) -> Outcome | None:
 
 def _after_a_doubt(batch: Batch, job: Job) -> Outcome | None:
     assert job.access
-    if batch.is_message and job.may_write and (cause := batch.doubts.ahead_of(job.access)):
+    is_at_risk = batch.is_message and job.may_write
+    if is_at_risk and (cause := batch.doubts.ahead_of(job.access, job.message_position)):
         return Outcome.skipped(f"it follows {cause}. Call it again if it is still wanted")
     return None
 

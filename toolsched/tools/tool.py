@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypedDict, Unpack, overl
 from typing_extensions import TypeVar
 
 from toolsched.core.calls import Hints
+from toolsched.core.claims import EVERYTHING, Reach
 from toolsched.core.errors import ConfigError
 from toolsched.core.hints import override
 from toolsched.threads import is_async
@@ -70,6 +71,8 @@ class Tool(Generic[P, R]):
         needs_approval: Whether a person must approve each call, or why; or a function that says
             so from the checked arguments.
     """
+
+    reach: Reach = EVERYTHING  # what a call touches, if it claims nothing
 
     def __init__(
         self,

@@ -41,6 +41,10 @@ class Traits:
         return not self.decision.parallel
 
     @property
+    def may_write(self) -> bool:
+        return not self.read_only or self.is_provisional
+
+    @property
     def why(self) -> str:
         return f"{'exclusive' if self.exclusive else 'parallel'}: {self.decision.reason}"
 
@@ -109,7 +113,7 @@ class Toolbox:
 
         writes, reads = (tool.writes, tool.reads) if tool else (None, None)
         has_claims = not (stops or hints.destructive) and bool(writes or reads)
-        reach: Reach = EVERYTHING if stops else getattr(tool, "reach", EVERYTHING)
+        reach = tool.reach if tool and not stops else EVERYTHING
         if reach.is_confined:  # its resource stands in for any claims
             decision, has_claims = decision if decision.parallel and not writes else CLAIMED, False
         elif has_claims and writes:

@@ -6,7 +6,7 @@ from typing import Any
 from toolsched.extras import install_advice
 
 try:
-    from langchain.agents.middleware import AgentMiddleware, hook_config
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest, hook_config
     from langchain_core.messages import AIMessage, ToolMessage
     from langchain_core.runnables import RunnableConfig, ensure_config
     from langchain_core.tools import BaseTool
@@ -23,29 +23,30 @@ except ModuleNotFoundError as error:
 from toolsched.core.calls import Request
 from toolsched.core.errors import ConfigError
 from toolsched.formats.common import field, items
-from toolsched.integrations.guest import (
+from toolsched.integrations.agent_tools import (
+    AgentToolCall,
     Arguments,
     Declarations,
-    Guest,
     HintsByName,
-    portable_definitions,
-    to_its_end,
+    run_to_completion,
+)
+from toolsched.integrations.definitions import Definitions
+from toolsched.integrations.langgraph.batches import (
+    BARE_CALLS,
+    BatchedCall,
+    BatchFinder,
+    current_call,
+    latest_message,
 )
 from toolsched.integrations.langgraph.messages import (
     Answer,
-    guest_answer,
     has_stopped,
+    own_tool_answer,
     refusals_for,
     rendered,
     tool_message,
 )
-from toolsched.integrations.langgraph.seating import (
-    BARE_CALLS,
-    Seat,
-    Seating,
-    current_seat,
-    latest_message,
-)
+from toolsched.integrations.langgraph.node_attempt import NodeAttempt
 from toolsched.scheduler import Scheduler
 from toolsched.tools.render import Rendered
 
@@ -56,6 +57,9 @@ __all__ = ["ScheduledToolNode", "ScheduledToolsMiddleware"]
 _THREADS = 256
 _DEFINITIONS = "$defs", "definitions"
 _SENT = "tool_call_with_context"
+
+_Handler = Callable[[ToolCallRequest], Answer]
+_AsyncHandler = Callable[[ToolCallRequest], Awaitable[Answer]]
 
 
 class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
@@ -68,46 +72,34 @@ class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
     """
 
     def __init__(self, scheduler: Scheduler, *, hints: HintsByName | None = None) -> None:
-        definitions = portable_definitions(scheduler)
+        self._definitions = Definitions(scheduler)
         self.tools = [
-            _OfferedTool(
-                name=d["name"], description=d["description"], args_schema=d["input_schema"]
-            )
-            for d in definitions
+            _OfferedTool(name=name, description=d["description"], args_schema=d["input_schema"])
+            for name, d in self._definitions.all.items()
         ]
-        self._declarations = Declarations(hints, definitions)
-        self._seating = Seating(scheduler)
+        self._declarations = Declarations(hints, self._definitions.all)
+        self._batches = BatchFinder(scheduler, self._declarations)
 
-    def wrap_tool_call(
-        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Answer]
-    ) -> Answer:
-        def run(arguments: Arguments) -> Rendered:
-            return rendered(handler(_with(request, arguments)), seat)
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
+        tools = self._offered_to(request.runtime.context, request.tools)
+        return handler(request.override(tools=tools))
 
-        with self._seating.seat(request) as seat:
-            if isinstance(request.tool, _OfferedTool):
-                return handler(request)
-            guest, call = self._guest(request, seat, run)
-            return guest_answer(seat, guest, seat.turn.run(seat.position, call))
+    async def awrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[..., Any]
+    ) -> Any:
+        return await self.wrap_model_call(request, handler)
 
-    async def awrap_tool_call(
-        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Answer]]
-    ) -> Answer:
-        async def run(arguments: Arguments) -> Rendered:
-            work = handler(_with(request, arguments))
-            if _is_threaded(request.tool):
-                return rendered(await to_its_end(lambda: work, lambda: None), seat)
-            return rendered(await work, seat)
+    def wrap_tool_call(self, request: ToolCallRequest, handler: _Handler) -> Answer:
+        with self._batches.join(request) as batched:
+            return self._answer(batched, request, handler)
 
-        with self._seating.seat(request) as seat:
-            if isinstance(request.tool, _OfferedTool):
-                return await handler(request)
-            guest, call = self._guest(request, seat, run)
-            return guest_answer(seat, guest, await seat.turn.arun(seat.position, call))
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: _AsyncHandler) -> Answer:
+        with self._batches.join(request) as batched:
+            return await self._aanswer(batched, request, handler)
 
     @hook_config(can_jump_to=["end"])
     def before_model(self, state: Any, runtime: object) -> dict[str, Any] | None:
-        messages = self._seating.messages(state)
+        messages = self._batches.messages(state)
         update: dict[str, Any] = {"jump_to": "end"} if has_stopped(messages) else {}
         if refusals := refusals_for(messages):
             update["messages"] = refusals
@@ -116,18 +108,55 @@ class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
     @hook_config(can_jump_to=["model"])
     def after_agent(self, state: Any, runtime: object) -> dict[str, Any] | None:
         """The agent takes a message whose calls are all invalid for the model's last word."""
-        messages = self._seating.messages(state)
+        messages = self._batches.messages(state)
         if not (refusals := refusals_for(messages)):
             return None
         is_last = isinstance(messages[-1], AIMessage) and not messages[-1].tool_calls
         return {"messages": refusals} | ({"jump_to": "model"} if is_last else {})
 
-    def _guest(
-        self, request: ToolCallRequest, seat: Seat, run: Callable[[Arguments], Any]
-    ) -> tuple[Guest, Request]:
-        guest = Guest((GraphBubbleUp,))
-        call = seat.call(request.tool_call["name"], request.tool_call["args"])
-        return guest, guest.request(call, _schema(request.tool), self._declarations, run)
+    def _offered_to(self, context: Any, tools: Sequence[Any]) -> list[Any]:
+        """The tools, with the scheduler's left out or described as `Scheduler(offer=)` says."""
+        if not self._definitions.vary_by_context:
+            return list(tools)
+        offered, kept = self._definitions.offered_to(context), []
+        for tool in tools:
+            if not any(tool is each for each in self.tools):
+                kept.append(tool)
+            elif definition := offered.get(tool.name):
+                kept.append(tool.model_copy(update={"description": definition["description"]}))
+        return kept
+
+    def _answer(self, batched: BatchedCall, request: ToolCallRequest, handler: _Handler) -> Answer:
+        def run(arguments: Arguments) -> Rendered:
+            return rendered(handler(_with(request, arguments)), batched)
+
+        if isinstance(request.tool, _OfferedTool):
+            return handler(request)
+        own, call = self._own_call(request, batched, run)
+        return own_tool_answer(batched, own, batched.batch.run(batched.position, call))
+
+    async def _aanswer(
+        self, batched: BatchedCall, request: ToolCallRequest, handler: _AsyncHandler
+    ) -> Answer:
+        async def run(arguments: Arguments) -> Rendered:
+            work = handler(_with(request, arguments))
+            if _is_threaded(request.tool):
+                return rendered(await run_to_completion(lambda: work, lambda: None), batched)
+            return rendered(await work, batched)
+
+        if isinstance(request.tool, _OfferedTool):
+            return await handler(request)
+        own, call = self._own_call(request, batched, run)
+        return own_tool_answer(batched, own, await batched.batch.arun(batched.position, call))
+
+    def _own_call(
+        self, request: ToolCallRequest, batched: BatchedCall, run: Callable[[Arguments], Any]
+    ) -> tuple[AgentToolCall, Request]:
+        own = AgentToolCall((GraphBubbleUp,), batched.on_signal)
+        call = batched.call(request.tool_call["name"], request.tool_call["args"])
+        if request.tool is None and self._definitions.vary_by_context:
+            return own, Request(call)  # LangGraph's own error would list every tool
+        return own, own.request(call, _schema(request.tool), self._declarations, run)
 
 
 class ScheduledToolNode(ToolNode):
@@ -149,16 +178,16 @@ class ScheduledToolNode(ToolNode):
         tags: list[str] | None = None,
         messages_key: str = "messages",
     ) -> None:
-        middleware = ScheduledToolsMiddleware(scheduler, hints=hints)
-        self._seating = middleware._seating
-        self._seating.messages_key = messages_key
+        self._middleware = middleware = ScheduledToolsMiddleware(scheduler, hints=hints)
+        self._batches = middleware._batches
+        self._batches.messages_key = messages_key
         super().__init__(
             [*tools, *middleware.tools],
             name=name,
             tags=tags,
             messages_key=messages_key,
-            wrap_tool_call=middleware.wrap_tool_call,
-            awrap_tool_call=middleware.awrap_tool_call,
+            wrap_tool_call=self._answer,
+            awrap_tool_call=self._aanswer,
         )
         if len(self.tools) < len(tools) + len(middleware.tools):
             raise ConfigError("two tools share a name; give each to the node or to the scheduler")
@@ -167,29 +196,58 @@ class ScheduledToolNode(ToolNode):
 
     @property
     def tools(self) -> list[BaseTool]:
-        """Every tool, for the model's `bind_tools`."""
+        """The tools for the model's `bind_tools`. With `Scheduler(offer=)`, use `tools_for`."""
         return list(self.tools_by_name.values())
+
+    def tools_for(self, context: Any) -> list[BaseTool]:
+        """The tools that a run with this context may see."""
+        return self._middleware._offered_to(context, self.tools)
 
     def stopped(self, state: Any) -> bool:
         """Whether a `stop_after` call has just ended the turn. For a conditional edge."""
-        return has_stopped(self._seating.messages(state))
+        return has_stopped(self._batches.messages(state))
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         config = _completed(config, input)
         config["max_concurrency"] = config.get("max_concurrency") or _THREADS
+        attempt = self._attempt(input, config)
+        attempt.load()
         update = super().invoke(input, config, **_runtime(config) | kwargs)
+        attempt.raise_if_interrupted()
         return self._with_refusals(input, update)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         config = _completed(config, input)
+        attempt = self._attempt(input, config)
+        await attempt.aload()
         update = await super().ainvoke(input, config, **_runtime(config) | kwargs)
+        await attempt.araise_if_interrupted()
         return self._with_refusals(input, update)
+
+    def _attempt(self, input: Any, config: RunnableConfig) -> NodeAttempt:
+        message = latest_message(self._batches.messages(input))
+        calls = items(message or config["configurable"][BARE_CALLS], "tool_calls")
+        return NodeAttempt(config, [each["id"] for each in calls])
+
+    def _answer(self, request: ToolCallRequest, handler: _Handler) -> Answer:
+        attempt = NodeAttempt.of(request)
+        with self._batches.join(request) as call, attempt.catching_interrupt(call):
+            if call.key not in attempt.answers:
+                attempt.answers[call.key] = self._middleware._answer(call, request, handler)
+        return attempt.answers[call.key]
+
+    async def _aanswer(self, request: ToolCallRequest, handler: _AsyncHandler) -> Answer:
+        attempt = NodeAttempt.of(request)
+        with self._batches.join(request) as call, attempt.catching_interrupt(call):
+            if call.key not in attempt.answers:
+                attempt.answers[call.key] = await self._middleware._aanswer(call, request, handler)
+        return attempt.answers[call.key]
 
     def _with_refusals(self, input: Any, update: Any) -> Any:
         """Of calls that are sent one by one, the message's last brings them."""
         sent = field(input, "tool_call") if field(input, "__type") == _SENT else None
-        messages = self._seating.messages(input["state"] if sent else input)
-        refusals, key = refusals_for(messages), self._seating.messages_key
+        messages = self._batches.messages(input["state"] if sent else input)
+        refusals, key = refusals_for(messages), self._batches.messages_key
         if not refusals or (sent and sent != items(latest_message(messages), "tool_calls")[-1]):
             return update
         if isinstance(update, dict):
@@ -217,19 +275,19 @@ class _OfferedTool(BaseTool):
     """One of the scheduler's tools, as LangChain sees it."""
 
     def _run(self, /, **arguments: Any) -> ToolMessage:
-        seat, request = self._request(arguments)
-        return tool_message(seat, self.name, seat.turn.run(seat.position, request))
+        batched, request = self._request(arguments)
+        return tool_message(batched, self.name, batched.batch.run(batched.position, request))
 
     async def _arun(self, /, **arguments: Any) -> ToolMessage:
-        seat, request = self._request(arguments)
-        return tool_message(seat, self.name, await seat.turn.arun(seat.position, request))
+        batched, request = self._request(arguments)
+        return tool_message(batched, self.name, await batched.batch.arun(batched.position, request))
 
-    def _request(self, arguments: Arguments) -> tuple[Seat, Request]:
-        if not (seat := current_seat.get(None)):
+    def _request(self, arguments: Arguments) -> tuple[BatchedCall, Request]:
+        if not (batched := current_call.get(None)):
             raise ConfigError(
                 f"'{self.name}' runs only in a ScheduledToolNode or with ScheduledToolsMiddleware"
             )
-        return seat, Request(seat.call(self.name, arguments))
+        return batched, Request(batched.call(self.name, arguments))
 
 
 def _with(request: ToolCallRequest, arguments: Arguments) -> ToolCallRequest:

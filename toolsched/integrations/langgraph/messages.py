@@ -9,8 +9,8 @@ from langgraph.types import Command
 from toolsched.core.calls import Result, last_word
 from toolsched.core.errors import ToolError
 from toolsched.formats.common import encoded, field, items
-from toolsched.integrations.guest import Guest, with_blocks
-from toolsched.integrations.langgraph.seating import Seat, latest_answers
+from toolsched.integrations.agent_tools import AgentToolCall, with_blocks
+from toolsched.integrations.langgraph.batches import BatchedCall, latest_answers
 from toolsched.integrations.message_batch import final_text
 from toolsched.tools.render import Rendered
 
@@ -22,31 +22,31 @@ _INVALID = (
 )
 
 
-def _message_in(answer: Any, seat: Seat) -> ToolMessage | None:
+def _message_in(answer: Any, batched: BatchedCall) -> ToolMessage | None:
     """The call's message in what a tool returned: a message, a command, or a list of those."""
     if isinstance(answer, ToolMessage):
-        return answer if answer.tool_call_id == seat.id else None
+        return answer if answer.tool_call_id == batched.id else None
     if isinstance(answer, Command):
         answer = list(answer.update.values()) if isinstance(answer.update, dict) else answer.update
-        return _message_in(answer, seat)
-    return next(filter(None, (_message_in(each, seat) for each in items(answer))), None)
+        return _message_in(answer, batched)
+    return next(filter(None, (_message_in(each, batched) for each in items(answer))), None)
 
 
-def rendered(answer: Answer, seat: Seat) -> Rendered:
+def rendered(answer: Answer, batched: BatchedCall) -> Rendered:
     if isinstance(answer, ToolMessage) and answer.status == "error":
         raise ToolError(answer.text.removeprefix("Error: "))
-    message = _message_in(answer, seat)
+    message = _message_in(answer, batched)
     return Rendered(answer, str(message.text) if message else "")
 
 
-def guest_answer(seat: Seat, guest: Guest, result: Result) -> Answer:
+def own_tool_answer(batched: BatchedCall, own: AgentToolCall, result: Result) -> Answer:
     """What the agent's own tool returned, with the preview in place of a text that spilled."""
     if result.status != "ok":
-        if guest.signal:
-            raise guest.signal
-        return tool_message(seat, result.name, result)
+        if own.signal:
+            raise own.signal
+        return tool_message(batched, result.name, result)
     answer: Answer = result.value
-    if message := _message_in(answer, seat):
+    if message := _message_in(answer, batched):
         message.response_metadata |= _metadata(result)
         if result.spill:
             blocks = [each for each in items(message.content) if field(each, "type")]
@@ -54,15 +54,15 @@ def guest_answer(seat: Seat, guest: Guest, result: Result) -> Answer:
     return answer
 
 
-def tool_message(seat: Seat, name: str, result: Result) -> ToolMessage:
-    shown = seat.turn.album.fit(result)
+def tool_message(batched: BatchedCall, name: str, result: Result) -> ToolMessage:
+    shown = batched.batch.album.fit(result)
     images = [
         {"type": "image", "base64": encoded(image), "mime_type": image.mime_type}
         for image in shown.images
     ]
     return ToolMessage(
         with_blocks(shown, images),
-        tool_call_id=seat.id,
+        tool_call_id=batched.id,
         name=name,
         status="success" if result.status == "ok" else "error",
         response_metadata=_metadata(result),
@@ -77,7 +77,7 @@ def _metadata(result: Result) -> dict[str, Any]:
 
 
 def refusals_for(messages: Sequence[Any]) -> list[ToolMessage]:
-    """An error for each unanswered call of the turn that LangChain could not read."""
+    """An error for each unanswered call of the message that LangChain could not read."""
     answers = list(latest_answers(messages))
     answered = {None, *(each.tool_call_id for each in answers)}
     message = messages[-len(answers) - 1] if len(messages) > len(answers) else None

@@ -106,6 +106,12 @@ class Program(Tool[..., Any]):
             timeout=limits.timeout,
         )
 
+    @property
+    def description_without_tools(self) -> str:
+        """For where one description has to serve contexts that are offered different tools."""
+        stubs = "# Your other tools, with keyword arguments. One that is not here raises NameError."
+        return _GUIDE.format(limits=self._limits, stubs=stubs)
+
     @cached_property
     def _secrets(self) -> SourceSecrets | None:
         takers = {name: tool for name, tool in self._tools.items() if secrets_of(tool)}

@@ -1,32 +1,22 @@
-"""A call of the agent's own tool, which the scheduler runs through the framework's handler."""
+"""The agent's own tools, whose calls the scheduler runs through the framework's handler."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from toolsched.core.calls import Call, Hints, Request, Result
 from toolsched.core.errors import ConfigError
-from toolsched.formats import anthropic
 from toolsched.formats.common import output
-from toolsched.formats.limits import STRICTEST
-from toolsched.formats.offer import offer
-from toolsched.scheduler import Scheduler
 from toolsched.threads import is_async, shielded
 from toolsched.tools.render import Rendered
 from toolsched.tools.schemas import Schema
 from toolsched.tools.tool import AnyTool, take_secrets_from, tool
-from toolsched.tools.toolbox import Toolbox
 
 HintsByName = Mapping[str, Hints | Mapping[str, Any]]
 Arguments = dict[str, Any]
 
 _DECIDERS = "hints", "needs_approval"
-
-
-def portable_definitions(scheduler: Scheduler) -> list[dict[str, Any]]:
-    """The scheduler's tools in Anthropic's shape, fitted to whichever provider the agent uses."""
-    return offer(Toolbox(scheduler.tools, (), {}).by_alias, anthropic, STRICTEST)
 
 
 def with_blocks(result: Result, blocks: list[Any]) -> str | list[Any]:
@@ -36,16 +26,21 @@ def with_blocks(result: Result, blocks: list[Any]) -> str | list[Any]:
 class Declarations:
     """What the user says of the agent's own tools: by name, `Hints` or the keywords of `@tool`."""
 
-    def __init__(self, hints: HintsByName | None, scheduled: list[dict[str, Any]]) -> None:
+    def __init__(self, hints: HintsByName | None, scheduled: Container[str]) -> None:
+        self._outlines: dict[str, AnyTool] = {}
         self._options: dict[str, dict[str, Any]] = {}
         for name, declared in (hints or {}).items():
-            if any(name == definition["name"] for definition in scheduled):
+            if name in scheduled:
                 raise ConfigError(f"hints names '{name}', the scheduler's tool; use @tool on it")
             try:
                 self._options[name] = dict(declared)
-                self.tool(name, lambda: None, {}, is_checked=True)
+                self._outlines[name] = self.tool(name, lambda: None, {}, is_checked=True)
             except (TypeError, ValueError) as error:
                 raise ConfigError(f"the hints of '{name}' are wrong: {error}") from None
+
+    def outline(self, call: Call) -> Request:
+        """A call that has not been handed over, with enough of its tool to say what it touches."""
+        return Request(call, tool=self._outlines.get(call.name))
 
     def tool(self, name: str, fn: Callable[..., Any], schema: Schema, is_checked: bool) -> AnyTool:
         """`is_checked` says that the framework has converted the arguments already."""
@@ -68,12 +63,23 @@ def _names_and_defaults(schema: Schema) -> Schema:
     return {"properties": properties}
 
 
-class Guest:
-    """`signal` is what the tool raised to steer its framework, which has to get it back."""
+class AgentToolCall:
+    """One call of one of the agent's own tools.
 
-    def __init__(self, signals: tuple[type[BaseException], ...]) -> None:
+    Args:
+        signals: The exceptions by which a tool steers its framework, which has to get them back.
+            The one that the tool raised is kept in `signal`.
+        on_signal: Called with it at once, before any call that must follow this one can start.
+    """
+
+    def __init__(
+        self,
+        signals: tuple[type[BaseException], ...],
+        on_signal: Callable[[BaseException], None] = lambda _: None,
+    ) -> None:
         self.signal: BaseException | None = None
         self._signals = signals
+        self._on_signal = on_signal
 
     def request(
         self,
@@ -103,10 +109,13 @@ class Guest:
             yield
         except self._signals as signal:
             self.signal = signal
+            self._on_signal(signal)
             raise
 
 
-async def to_its_end(work: Callable[[], Awaitable[Any]], cancel: Callable[[], object]) -> Any:
+async def run_to_completion(
+    work: Callable[[], Awaitable[Any]], cancel: Callable[[], object]
+) -> Any:
     """Await work that may be in a framework's thread, where it goes on when it is cancelled.
 
     A cancellation calls `cancel` and waits, so the call keeps its hold while its tool runs.
