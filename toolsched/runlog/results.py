@@ -76,13 +76,16 @@ class ResultWriter:
                 wait(earlier)
             self._durable.settle(entry, outcome.status, text, shown if cap else None, media)
 
-        is_plain = not (outcome.media or outcome.last_word)
-        is_quick = is_plain and self._durable.is_quick(entry, outcome.text)
-        if is_quick and entry not in self._backlog:
+        if self.is_quick(entry, outcome) and entry not in self._backlog:
             persist()
         else:
             self._backlog.add(entry, persist)
         return result
+
+    def is_quick(self, entry: LogEntry, outcome: Outcome) -> bool:
+        """Whether an outcome has nothing to spill or to shape, and so needs no thread."""
+        is_plain = not (outcome.media or outcome.last_word)
+        return is_plain and self._durable.is_quick(entry, outcome.text)
 
     async def has_room(self, most: int) -> None:
         """Wait while more than `most` calls have records pending."""

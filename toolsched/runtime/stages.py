@@ -155,7 +155,8 @@ async def _run(batch: Batch, job: Job, permits: Permits, approval: CallApproval)
         elif outcome.status == "interrupted" and job.may_write:
             turn.finish_later(job.position, late, spill)
         else:  # before any later call starts, so that a resumed batch keeps its order
-            await turn.finish(job.position, outcome, spill)
+            is_quick = batch.setup.writer.is_quick(job.entry, outcome)
+            await turn.finish(job.position, outcome, spill, is_quick=is_quick)
     return outcome
 
 

@@ -202,10 +202,11 @@ class Store:
         draft = Path(path).with_name(f"{secrets.token_hex(8)}.{DRAFT}")
         descriptor = None
         while descriptor is None:
-            for folder in (Path(self._connect()[1]), draft.parent):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):  # a folder goes with its last file, perhaps just now
+            try:
                 descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            except FileNotFoundError:  # perhaps more than once, as a folder goes with its last file
+                for folder in (Path(self._connect()[1]), draft.parent):
+                    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 yield draft, file

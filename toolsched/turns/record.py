@@ -30,7 +30,7 @@ from toolsched.spill.store import Store
 from toolsched.turns import earlier_versions
 from toolsched.turns.call_state import CallState
 from toolsched.turns.owner import Owner
-from toolsched.values.text import digest, label, to_json, utf8
+from toolsched.values.text import digest, label, plain_json, to_json, utf8
 
 VERSION = 3
 # As in version 2, so that its processes and today's cannot each make a record of one turn.
@@ -162,7 +162,7 @@ class TurnRecord:
                 with_calls=with_calls,
             )
             fields = entry.model_dump(exclude_defaults=True)
-            data = utf8(to_json(fields if self._next else fields | self._about))
+            data = utf8(plain_json(fields if self._next else fields | self._about))
             self.may_be_ours = True
             stored = self._store.create(self._name(self._next), data)
             found = entry if stored == data else parse_entry(stored)

@@ -190,11 +190,17 @@ class Turn:
             skip = StoredOutcome.of(outcome, lambda _: None)
             self._record.update(position, self._record.state(position).skipped(skip))
 
-    async def finish(self, position: int, outcome: Outcome, spill: Spill) -> None:
-        """Store how a call has ended, if that is known for good."""
+    async def finish(
+        self, position: int, outcome: Outcome, spill: Spill, *, is_quick: bool = False
+    ) -> None:
+        """Store how a call has ended, if that is known for good. A quick outcome has no spill."""
         if self._is_ours and outcome.status in ("ok", "error"):
-            await wait_shielded(stored := start_thread(StoredOutcome.of, outcome, spill))
-            self._record.update(position, self._record.state(position).ended(stored.result()))
+            if is_quick:
+                stored = StoredOutcome.of(outcome, spill)
+            else:
+                await wait_shielded(spilling := start_thread(StoredOutcome.of, outcome, spill))
+                stored = spilling.result()
+            self._record.update(position, self._record.state(position).ended(stored))
             self._unended.discard(position)
             self._is_over = not self._unended  # the last end is the release too
             # The end of a write is worth trying even a store that has failed.
