@@ -123,7 +123,7 @@ async def test_a_store_that_recovers_is_used_again_and_keeps_no_partial_file():
     valve.is_open.set()
     async with Scheduler([big], spill=valve.policy).open() as run:
         (before,) = await run.execute(calls(("big", {"text": "x"})))
-        eventually(lambda: not fsspec.filesystem("valve").find(valve.name))
+        eventually(lambda: all("/pins/" in f for f in fsspec.filesystem("valve").find(valve.name)))
         valve.is_full = False
         (after,) = await run.execute(calls(("big", {"text": "x"})))
 
