@@ -279,6 +279,20 @@ def test_a_run_that_has_asked_says_so_and_a_retry_of_it_ends(api, tmp_path, scop
     assert ending(api, run_id)[0] == "NotRetried"
 
 
+def test_a_form_links_to_cut_arguments_and_with_a_cap_of_0_only_its_dialog_has_any(
+    api, tmp_path, scope
+):
+    till, send = Till(tmp_path, scope), tool(lambda text: None, name="send", needs_approval=True)
+    till.resume(calls(("send", {"text": "hunter2 " * 1500})), send, ui_preview_bytes=0)
+    (approval,) = till.open()
+    form = form_id(approval)
+
+    dialog = api.ask("GET", f"/flow_runs/{form}/input/approval-description")
+    url = re.search(r"\[Open the whole arguments \(12 KB\)\]\(<(.*)>\)", dialog)[1]
+    assert api.get(url, follow_redirects=True).json() == {"text": "hunter2 " * 1500}
+    assert "hunter2" not in str([api.flow_run(form)["name"], api.logs(form)])
+
+
 def test_a_stored_error_is_shown_as_stored(api):
     scheduler, batch_id = Scheduler([fail]), uuid4().hex
     scheduler.execute(calls("fail"), batch_id=batch_id)

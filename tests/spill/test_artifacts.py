@@ -5,6 +5,7 @@ import time
 
 from tests.support.batches import calls
 from toolsched import Call, Scheduler, SpillPolicy, tool
+from toolsched.backends.prefect import summary
 
 
 @tool(read_only=True)
@@ -54,6 +55,15 @@ def test_the_summary_of_a_long_run_is_bounded_and_begins_with_its_last_calls_fai
     assert f"`change {long_id}`" in failed
     assert len(cells(others)) == 199
     assert "The run log has 6 more." in more
+
+
+def test_a_failed_turn_keeps_its_calls_in_the_summary_of_a_long_conversation(api, monkeypatch):
+    monkeypatch.setattr(summary, "_MOST_ROWS", 3)
+    scheduler = Scheduler([look, change])
+    with scheduler.open() as run:
+        for batch in (["look"], ["look", "change"], ["look"], ["look"]):
+            scheduler.execute(calls(*batch))
+    assert re.findall(r"Turn (\d)", api.artifacts(run.id)[0]["data"]) == ["2", "2", "4"]
 
 
 def test_a_long_chain_is_drawn_downward(api):

@@ -11,7 +11,7 @@ from toolsched.runlog.entry import Cause, LogEntry
 from toolsched.runlog.labels import RunLabels
 from toolsched.runtime.pause import Pause
 from toolsched.runtime.protocols import Ending, Leases, NoLeases, Recorder, Task
-from toolsched.spill.spiller import Saved
+from toolsched.spill.spiller import Bounded, Saved
 from toolsched.spill.store import Store
 from toolsched.threads import new_future
 from toolsched.values.text import printable
@@ -71,7 +71,7 @@ class _Unrecorded:
     def spilled(self, entry: LogEntry, part: Part, saved: Saved, preview: str) -> None:
         pass
 
-    def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None:
+    def settled(self, entry: LogEntry, status: Status, result: Bounded, data: list[Saved]) -> None:
         pass
 
     def close(self, ending: Ending, message: str) -> None:

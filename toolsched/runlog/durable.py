@@ -37,7 +37,9 @@ class Publisher(Protocol):
     def warn(self, message: str) -> None: ...
     def started(self, entry: LogEntry) -> None: ...
     def spilled(self, entry: LogEntry, part: Part, saved: Saved, preview: str) -> None: ...
-    def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None: ...
+    def settled(
+        self, entry: LogEntry, status: Status, result: Bounded, data: list[Saved]
+    ) -> None: ...
 
 
 class DurableCopy:
@@ -94,9 +96,7 @@ class DurableCopy:
             linked = [each for each in media if each.spill.locator in kept.text]
             for saved in linked:
                 self._publisher.spilled(entry, "data", saved, "")
-            self._publisher.settled(
-                entry, status, kept.text, kept.saved or next(iter(linked), None)
-            )
+            self._publisher.settled(entry, status, kept, linked)
         # The run's summary keeps the entry, which must not keep these.
         entry.preview = ""
         entry.arguments, entry.traceback, entry.secrets = "", "", frozenset()

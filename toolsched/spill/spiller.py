@@ -23,6 +23,7 @@ from toolsched.values.text import digest, strict, utf8
 # After a timeout the store is left alone this long, so that a batch waits for it only once.
 _REST_SECONDS = 30
 _PIECE = 2**20
+_MOST_KNOWN = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,11 @@ class _Shared:
     saved: dict[object, Future[Saved | None]] = field(default_factory=dict)
     resting_until: float = 0
     is_failing: bool = False
+
+    def forget_oldest(self) -> None:
+        """A run may last for days. Content that has been forgotten is at worst stored again."""
+        if len(self.saved) > _MOST_KNOWN and self.saved[oldest := next(iter(self.saved))].done():
+            del self.saved[oldest]
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,7 @@ class Spiller:
         mine: Future[Saved | None] = Future()
         with self._shared.lock:
             first = self._shared.saved.setdefault(key, mine)
+            self._shared.forget_oldest()
         if first is not mine:
             if not (earlier := first.result()) or not self._is_deleted(earlier):
                 return earlier
@@ -105,7 +112,8 @@ class Spiller:
             self.failed("Large results stay inline", error)
         finally:
             if not saved:
-                del self._shared.saved[key]
+                with self._shared.lock:
+                    del self._shared.saved[key]
             mine.set_result(saved)
         return saved
 

@@ -27,12 +27,13 @@ from toolsched.runlog.durable import Part
 from toolsched.runlog.entry import LogEntry
 from toolsched.runlog.log import now
 from toolsched.spill.preview import clip, fits
-from toolsched.spill.spiller import Saved
+from toolsched.spill.spiller import Bounded, Saved
 from toolsched.values.text import printable, size_text
 
 logger = logging.getLogger("toolsched")
 
 _WARNING_BYTES = 3000
+_MOST_LINKED = 10
 _MOST_QUEUED = 500  # beyond that, a line names the run log in place of a link
 
 
@@ -78,9 +79,10 @@ class Report:
         }
         self._records.attach(artifact | _of_task(entry.task_run_id))
 
-    def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None:
-        result, traceback = Value("result", text, saved), Value("traceback", entry.traceback)
-        values = [_arguments(entry), result, traceback]
+    def settled(self, entry: LogEntry, status: Status, result: Bounded, data: list[Saved]) -> None:
+        values = [_arguments(entry), Value("result", result.text, result.saved)]
+        values += [Value("data", "", each) for each in data[:_MOST_LINKED]]
+        values.append(Value("traceback", entry.traceback))
         self._once_stored(entry, values, partial(self._log_end, entry, status))
         if (code_ended := entry.code_ended) and not code_ended.done():
             self.still_running[code_ended] = entry
@@ -122,7 +124,8 @@ class Report:
             self.log(logging.INFO, line, id_, key=id_, time=entry.started)
 
     def _log_end(self, entry: LogEntry, status: Status, values: list[Value]) -> None:
-        result = values[1]
+        _, *results, _ = values
+        result = max(results, key=lambda value: (bool(value.saved), value.size))
         self.summary.add(entry, status, result)
         if (is_notable := entry.is_failure or bool(result.saved)) or not entry.turn.is_whole_run:
             self.live_summary.changed(is_notable=is_notable)

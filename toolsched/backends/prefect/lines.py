@@ -19,7 +19,7 @@ _HEAD_LINES, _TAIL_LINES = 12, 6
 
 
 class Value(NamedTuple):
-    """A call's arguments, result or traceback, as the run log has it."""
+    """A call's arguments, result, binary data or traceback, as the run log has it."""
 
     name: str
     text: str
@@ -27,7 +27,9 @@ class Value(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.saved.spill.size if self.saved else len(utf8(self.text))
+        if self.saved:
+            return self.saved.spill.size
+        return len(self.text if self.text.isascii() else utf8(self.text))
 
 
 def call_name(entry: LogEntry) -> str:
@@ -93,17 +95,18 @@ def _line(entry: LogEntry, how: str, values: Iterable[Value], cap: int) -> str:
     parts = [about(entry, how)]
     if cause := cause_of_wait(entry, cap):
         parts.append(f"waited {duration(entry.wait)}: {cause}")
-    for value in values:
-        if cap and value.text:
-            shown = clip(value.text, cap).rstrip("\n")
-            if value.saved or not fits(value.text, cap):
-                head = f"{value.name}, cut from {size_text(value.size)}. {_whole(entry, value)}"
-                parts += [head, both_ends(shown)]
-            else:
-                parts.append(
-                    f"{value.name}:\n{shown}" if "\n" in shown else f"{value.name}: {shown}"
-                )
+    parts += [_shown(entry, value, cap) for value in values if cap and (value.text or value.saved)]
     return "\n".join(parts)
+
+
+def _shown(entry: LogEntry, value: Value, cap: int) -> str:
+    text = clip(value.text, cap).rstrip("\n")
+    if not value.saved and fits(value.text, cap):
+        return f"{value.name}:\n{text}" if "\n" in text else f"{value.name}: {text}"
+    size, whole = size_text(value.size), _whole(entry, value)
+    if not text:
+        return f"{value.name}, {size}. {whole}"
+    return f"{value.name}, cut from {size}. {whole}\n{both_ends(text)}"
 
 
 def _whole(entry: LogEntry, value: Value) -> str:

@@ -109,7 +109,7 @@ class RunRecords:
     def tag(self, tags: list[str]) -> None:
         """Add to the tags of a flow run that is ours, and is yet to be made."""
         with self._lock:
-            if tags and self.fields:
+            if tags:
                 self.fields = self.fields | {"tags": [*self.fields["tags"], *tags]}
 
     def end(self, state: Json | None) -> None:

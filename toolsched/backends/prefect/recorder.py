@@ -41,7 +41,7 @@ from toolsched.runlog.log import log_name
 from toolsched.runtime.pause import Pause
 from toolsched.runtime.protocols import Ending, Leases, NoLeases, Recorder, Task
 from toolsched.settings import Settings
-from toolsched.spill.spiller import Saved
+from toolsched.spill.spiller import Bounded, Saved
 from toolsched.spill.store import Store
 from toolsched.threads import new_future, wait_done
 from toolsched.values.text import label, to_json
@@ -200,15 +200,15 @@ class FlowRecorder:
         if (turn := entry.turn).number > self._last_turn:
             self._last_turn = turn.number
             self._pending.discard(turn.batch_id or "")
-            if turn.is_whole_run:
+            if turn.is_whole_run and self._role is _Role.OWNER:
                 self._records.tag(tags.of_batch(turn.batch_id))
-            elif turn.labels.tags or turn.labels.metadata:
+            elif not turn.is_whole_run and (turn.labels.tags or turn.labels.metadata):
                 self._report.log(logging.INFO, lines.of_turn(turn))
 
-    def settled(self, entry: LogEntry, status: Status, text: str, saved: Saved | None) -> None:
+    def settled(self, entry: LogEntry, status: Status, result: Bounded, data: list[Saved]) -> None:
         if status == "pending" and len(self._pending) < _MOST_PENDING:
             self._pending.add(entry.turn.batch_id or "")
-        self._report.settled(entry, status, text, saved)
+        self._report.settled(entry, status, result, data)
 
     def waiting(self, task: Task, cause: Cause) -> bool:
         if is_shown := self._server.waits_shown.take():
@@ -226,14 +226,14 @@ class FlowRecorder:
         if scope not in self._holders and self._server.holders_shown.take():
             self._holders[scope] = self._server.start(self._find_holders(scope))
         search = self._holders.get(scope)
-        holder = await asyncio.wrap_future(search) if search else ""
-        if not (entry.started or entry.ended):
-            entry.holder = holder or "`toolsched limits`, which names the runs that hold a scope"
-            line = f"{lines.about(entry, 'waiting')}. See {entry.holder}"
+        holder = await asyncio.wrap_future(search) if search else "`toolsched limits`"
+        if holder and not (entry.started or entry.ended):
+            entry.holder = holder
+            line = f"{lines.about(entry, 'waiting')}. See {holder}"
             self._report.log(logging.INFO, line, entry.task_run_id)
 
     async def _find_holders(self, scope: str) -> str:
-        with suppress(ServerError):
+        with suppress(ServerError, ValueError):  # or an answer that is no JSON
             runs = (await scopes.holders(self._server, scope)).runs
             others = [run for run in runs if run.id != self.flow_run_id][:_MOST_NAMED]
             return " and ".join(map(_describe, others))
