@@ -92,6 +92,12 @@ def _no_needless_server(request):
 
 
 @pytest.fixture(autouse=True)
+def _forms_are_not_followed(monkeypatch):
+    """As if the asking process had gone. Its requests would turn up in later tests."""
+    monkeypatch.setattr("toolsched.turns.open_forms._MOST", 0)
+
+
+@pytest.fixture(autouse=True)
 def scope(monkeypatch):
     """The default scope of the test's schedulers and commands."""
     name = f"test-{uuid.uuid4().hex[:8]}"

@@ -23,7 +23,6 @@ from tests.support.waiting import eventually
 from tests.support.workshop import Workshop, writes
 from toolsched import Scheduler, tool
 from toolsched.backends.prefect import liveness
-from toolsched.turns import approvals
 
 PREFECT = [sys.executable, "-m", "prefect", "--no-prompt"]
 DEPLOYMENT = "run-batch/my-tools"
@@ -182,7 +181,6 @@ def test_a_run_without_a_process_crashes_but_no_live_one_or_form_does(
     stock, pointed, monkeypatch, tmp_path, scope
 ):
     monkeypatch.setattr(liveness, "BEAT_SECONDS", 1)
-    monkeypatch.setattr(approvals, "_LASTING_SECONDS", 600)  # as if the asking process had gone
     scheduler, till = Scheduler([]), Till(tmp_path, scope)
     with scheduler.open() as first:
         like = {key: stock.flow_run(first.id)[key] for key in ("flow_id", "deployment_id")}

@@ -23,7 +23,8 @@ from tests.support.workshop import Workshop, writes
 from toolsched import RunCancelled, Scheduler, ServerError, SpillPolicy, paths, tool
 from toolsched.backends.prefect import live_summary
 from toolsched.spill.store import Store
-from toolsched.turns import approvals
+from toolsched.threads import PerProcess
+from toolsched.turns import approvals, open_forms
 from toolsched.values.text import without_token
 
 eventually = partial(asyncio.to_thread, waiting.eventually)
@@ -265,7 +266,9 @@ def test_a_pause_ends_by_itself_after_its_timeout(api):
 
 
 def test_a_run_that_has_asked_says_so_and_a_retry_of_it_ends(api, tmp_path, scope, monkeypatch):
-    monkeypatch.setattr(approvals, "_LASTING_SECONDS", 0.2)
+    monkeypatch.setattr(open_forms, "_LOOK_SECONDS", 0.2)
+    monkeypatch.setattr(open_forms, "_MOST", 1)
+    monkeypatch.setattr(approvals, "open_forms", PerProcess(open_forms.OpenForms))
     till = Till(tmp_path, scope)
     till.resume(calls(("refund", {"amount": 80})))
     (approval,), run_id = till.open(), api.flow_run(till.scheduler().replay().id)["id"]

@@ -48,7 +48,10 @@ class Pins:
             if not write or (write.done() and write.exception()):
                 self._heartbeat.add(self)
                 pin = _Pin(owner=this_process()).model_dump_json().encode()
-                write = self._writes[name] = start_thread(self._store.write_chunks, name, [pin])
+                try:
+                    write = self._writes[name] = start_thread(self._store.write_chunks, name, [pin])
+                except RuntimeError:  # the process is out of threads; a later spill tries again
+                    return done_future()
         return write
 
     async def clear(self) -> None:

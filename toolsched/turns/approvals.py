@@ -31,6 +31,7 @@ from toolsched.threads import (
     supervised,
     wait_done,
 )
+from toolsched.turns.open_forms import open_forms
 from toolsched.turns.questions import ID, Answer, Question, QuestionStore, withdrawal
 from toolsched.values.text import label
 
@@ -40,8 +41,6 @@ T = TypeVar("T")
 InScope = Callable[[str | None], bool]
 
 _LOOK_SECONDS = 1.0
-_LASTING_SECONDS = 15
-_MOST_LASTING = 500
 _THREADS = 4
 _PLACES = {
     "ui": "in the Prefect UI",
@@ -100,7 +99,6 @@ class Approvals:
         self._waiting: dict[Future[Answer], Question] = {}
         self._is_empty: Future[None] = done_future()
         self._looking: Future[None] = done_future()
-        self._lasting: dict[str, Question] = {}  # asked here, with forms that may outlive the wait
 
     @staticmethod
     def of(store: Store, forms: Forms | None) -> "Approvals":
@@ -181,8 +179,8 @@ class Approvals:
         except ServerError as error:
             warn(f"Approval {id_} may have no form in the Prefect UI: {error}")
         question = form.question if form else stored or question
-        if form and not question.expires:
-            self._follow(question)
+        if self._forms and form and not question.expires:
+            open_forms.get().follow(id_, self._forms, partial(self.look, question))
         try:
             return question if stored else self.store.add(question)
         except StoreError:
@@ -254,31 +252,11 @@ class Approvals:
             self.store.close(id_)
             if self._forms and form and sent:
                 self._forms.finish(form, standing)
+                open_forms.get().forget(id_)
         return standing
 
     def _find(self, id_: str) -> Form | None:
         return self._forms.find(id_) if self._forms else None
-
-    def _follow(self, question: Question) -> None:
-        """See that its form shows the answer, also if no call is waiting when that comes."""
-        with self._lock:
-            if not self._lasting:
-                looks = supervised("Following approval forms", self._look_at_lasting)
-                run_in_background(looks, contextvars.Context())
-            if len(self._lasting) < _MOST_LASTING:
-                self._lasting[question.approval.id] = question
-
-    async def _look_at_lasting(self) -> None:
-        assert self._forms
-        while True:
-            await asyncio.sleep(_LASTING_SECONDS)
-            with suppress(ServerError):
-                for id_ in await run_in_thread(self._forms.closed_among, list(self._lasting)):
-                    await run_in_thread(self.look, self._lasting[id_])
-                    with self._lock:
-                        del self._lasting[id_]
-                        if not self._lasting:
-                            return
 
     async def _poll(self, is_empty: Future[None]) -> None:
         while not await wait_done(is_empty, _LOOK_SECONDS):
