@@ -173,7 +173,7 @@ def _settle(server, row):
     from toolsched import backends
 
     if row.is_recorded or row.who == ON_PREFECT:
-        backends.wait_for_records()
+        backends.flush()
         until_idle(server, pause=0)
 
 

@@ -55,7 +55,7 @@ def _hold(is_holding, may_end):
         await asyncio.gather(*(scheduler.aexecute(_WRITE, scope=scope) for scope in _HELD))
 
     asyncio.run(hold_all(Scheduler([change])))
-    backends.wait_for_records()
+    backends.flush()
 
 
 async def _wait(runs, seconds):
@@ -78,12 +78,12 @@ async def _wait(runs, seconds):
             await each.wait()
         tasks += [group.create_task(scheduler.aexecute(_WRITE, scope=scope)) for scope in _HELD]
         await asyncio.sleep(_SETTLING_SECONDS)
-        await asyncio.to_thread(backends.wait_for_records)
+        await asyncio.to_thread(backends.flush)
         before = seen.copy()
         await asyncio.sleep(seconds)
         counted = seen - before
         assert all(task.cancel() for task in tasks), "a call has not waited for its scope"
-    await asyncio.to_thread(backends.wait_for_records)  # while the relay still runs
+    await asyncio.to_thread(backends.flush)  # while the relay still runs
     return counted
 
 

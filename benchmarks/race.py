@@ -55,7 +55,7 @@ def _play(contestant, workload):
     world.__init__()
     cpu = time.process_time()
     wall = _runner.run(turn())
-    backends.wait_for_records()  # sending them counts as CPU, but nobody waits for it
+    backends.flush()  # sending them counts as CPU, but nobody waits for it
     return wall, time.process_time() - cpu, world.faults(WORKLOADS[workload])
 
 

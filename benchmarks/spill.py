@@ -31,7 +31,7 @@ def lines(size: int) -> str:
 
 def _database_size():
     """The pages in use, those still in the write-ahead log included."""
-    backends.wait_for_records()
+    backends.flush()
     time.sleep(_FLUSH_SECONDS)
     with closing(sqlite3.connect(control.folder(load_settings().home) / "prefect.db")) as database:
         query = (
@@ -84,7 +84,7 @@ def _s3(size):
         figures["Written to the store"] = size_text(traffic["up"])
         traffic.clear()
         _run(Scheduler([], spill=policy), "read_spill", locator=locator, offset=size // 2)
-        backends.wait_for_records()  # while the server still runs
+        backends.flush()  # while the server still runs
         return figures | {"Fetched for one `read_spill` page": size_text(traffic["down"])}
 
 

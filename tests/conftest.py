@@ -6,6 +6,7 @@ Each test has a scope of its own. Set TOOLSCHED_TEST_HOME to keep the server bet
 import gc
 import os
 import shutil
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -95,6 +96,17 @@ def _no_needless_server(request):
 def _forms_are_not_followed(monkeypatch):
     """As if the asking process had gone. Its requests would turn up in later tests."""
     monkeypatch.setattr("toolsched.turns.open_forms._MOST", 0)
+
+
+@pytest.fixture(autouse=True)
+def _other_servers_are_forgotten(home):
+    """Or each later `close` would wait for the records of a test's own server, which has gone."""
+    yield
+    if servers := getattr(sys.modules.get("toolsched.backends.prefect.server"), "_servers", None):
+        from toolsched.localserver import control
+
+        for key in [key for key in servers if not control.is_at(home, key[0])]:
+            servers.pop(key).outbox.stop().result()
 
 
 @pytest.fixture(autouse=True)

@@ -235,7 +235,7 @@ async def open_run_of(run: Run) -> AsyncIterator["OpenRun"]:
         async with own:
             yield own._open_run
     finally:
-        await shielded(start_thread(backends.wait_for_records))
+        await shielded(start_thread(backends.flush))
 
 
 def unattended(run: Run) -> Run:

@@ -313,7 +313,8 @@ class Scheduler:
 
         self._submitted.finish(cancel=_is_interruption(sys.exception()))
         self._resources.close()
-        backends.wait_for_records()
+        if self._config.settings.backend == "prefect":
+            backends.flush()
         stop_idle_threads()
 
     def __enter__(self) -> Self:

@@ -39,7 +39,7 @@ class Api(httpx.Client):
         return answer.json() if answer.content else None
 
     def flow_run(self, run_id):
-        backends.wait_for_records()
+        backends.flush()
         return self.ask("GET", f"/flow_runs/{self.flow_run_id(run_id)}")
 
     def flow_run_id(self, run_id):
@@ -62,15 +62,15 @@ class Api(httpx.Client):
             states = [run["state"]["type"] for run in runs.values() if run["state"]]
             return sum(state in FINAL for state in states) >= count and runs
 
-        backends.wait_for_records()
+        backends.flush()
         return eventually(ended)
 
     def artifacts(self, run_id):
-        backends.wait_for_records()
+        backends.flush()
         return self._of_flow_run("artifacts", run_id)
 
     def logs(self, run_id):
-        backends.wait_for_records()
+        backends.flush()
         body = {"logs": {"flow_run_id": {"any_": [self.flow_run_id(run_id)]}}}
         return self.ask("POST", "/logs/filter", body)
 

@@ -46,12 +46,12 @@ async def _on_prefect(settings: "Settings") -> "OnPrefect":
     return OnPrefect(await find(settings), settings)
 
 
-def wait_for_records() -> None:
+def flush() -> None:
     """Block, for a bounded time, until the servers have this process's records and idle leases."""
     if _PREFECT in _loaded:
         from toolsched.backends.prefect import server
 
-        server.wait_for_records()
+        server.flush_all()
 
 
 def find_log(settings: "Settings", run: str | None) -> LoggedRun:

@@ -51,14 +51,14 @@ class Moves(Generic[T]):
 
 
 @dataclass(slots=True, eq=False)
-class _Entry(Generic[T]):
+class _CallEntry(Generic[T]):
     call: T
     order: int
     access: Access | None
     phase: Phase = Phase.UNPLACED
     has_begun: bool = False
     blockers: int = 1  # its lines count as one
-    dependents: list["_Entry[T]"] = field(default_factory=list)
+    dependents: list["_CallEntry[T]"] = field(default_factory=list)
 
 
 class Admission(Generic[T]):
@@ -67,11 +67,11 @@ class Admission(Generic[T]):
         self._is_stopped = False
         self._free_seats = cap
         self._order = count()
-        self._entries: dict[T, _Entry[T]] = {}
-        self._unplaced: OrderedDict[T, _Entry[T]] = OrderedDict()
+        self._entries: dict[T, _CallEntry[T]] = {}
+        self._unplaced: OrderedDict[T, _CallEntry[T]] = OrderedDict()
         self._barriers: set[T] = set()
         self._lines: LockQueue[T] = LockQueue()
-        self._queue: list[tuple[int, _Entry[T]]] = []
+        self._queue: list[tuple[int, _CallEntry[T]]] = []
         self._moves: Moves[T] = Moves()
 
     def phase(self, call: T) -> Phase:
@@ -82,7 +82,9 @@ class Admission(Generic[T]):
         """Add the next call in serial order. `after` lists calls that were submitted before."""
         if self._is_stopped:
             return Moves(skipped=[call])
-        entry = self._entries[call] = self._unplaced[call] = _Entry(call, next(self._order), access)
+        entry = self._entries[call] = self._unplaced[call] = _CallEntry(
+            call, next(self._order), access
+        )
         for dependency in map(self._entries.get, after):
             if dependency:
                 dependency.dependents.append(entry)
@@ -129,7 +131,7 @@ class Admission(Generic[T]):
         self._remove(unbegun)
         return self._answer()
 
-    def _remove(self, entries: list[_Entry[T]]) -> None:
+    def _remove(self, entries: list[_CallEntry[T]]) -> None:
         for entry in entries:  # all go first, so that none is cleared by another's going
             self._free_seats += entry.phase >= Phase.SEATED
             entry.phase = Phase.GONE
@@ -143,12 +145,12 @@ class Admission(Generic[T]):
             for dependent in entry.dependents:
                 self._unblock(dependent)
 
-    def _unblock(self, entry: _Entry[T]) -> None:
+    def _unblock(self, entry: _CallEntry[T]) -> None:
         entry.blockers -= 1
         if not entry.blockers and entry.phase is Phase.BLOCKED:
             self._advance(entry, Phase.CLEARED)
 
-    def _advance(self, entry: _Entry[T], phase: Phase) -> None:
+    def _advance(self, entry: _CallEntry[T], phase: Phase) -> None:
         entry.phase = phase
         self.unblocked.add(entry.call)
         self._moves.advanced.append(entry.call)

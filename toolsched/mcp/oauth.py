@@ -15,7 +15,7 @@ from toolsched.values.text import describe, label
 FOLDER = Path("oauth", "v1")
 
 
-class _Store(oauth.FileOAuthStore):
+class _TokenStore(oauth.FileOAuthStore):
     """Until somebody signs in it touches nothing, so a server without OAuth needs no home."""
 
     def __init__(self, folder: Path) -> None:
@@ -33,7 +33,7 @@ def auth_for(config: ServerConfig) -> oauth.UserAuth | None:
         return None
     app = oauth.OAuthApp(
         "toolsched",
-        store=_Store(config.sign_in.home / FOLDER),
+        store=_TokenStore(config.sign_in.home / FOLDER),
         client_metadata_url=config.oauth.client_metadata_url,
         server_settings={config.url: _settings(config.oauth)},
     )

@@ -46,9 +46,9 @@ class Pins:
                 return done_future()
             write = self._writes.get(name)
             if not write or (write.done() and write.exception()):
-                self._heartbeat.add(self)
                 pin = _Pin(owner=this_process()).model_dump_json().encode()
                 try:
+                    self._heartbeat.add(self)
                     write = self._writes[name] = start_thread(self._store.write_chunks, name, [pin])
                 except RuntimeError:  # the process is out of threads; a later spill tries again
                     return done_future()

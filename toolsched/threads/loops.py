@@ -49,11 +49,12 @@ class LoopThread:
         """Make a task of `work`, in a copy of this context."""
         started: Future[asyncio.Task[T]] = new_future()
         with self._lock:
+            if not self._thread:  # first, as the process may be out of threads
+                thread = threading.Thread(target=self._run, name="toolsched", daemon=True)
+                thread.start()
+                self._thread = thread
             self._is_wanted = True
             self.loop.call_soon_threadsafe(lambda: started.set_result(self.loop.create_task(work)))
-            if not self._thread:
-                self._thread = threading.Thread(target=self._run, name="toolsched", daemon=True)
-                self._thread.start()
         return started
 
     def park(self) -> None:

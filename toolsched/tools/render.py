@@ -25,12 +25,12 @@ class Rendered:
 
 def returned(value: Any) -> Outcome:
     """Render a value now, before a later call can change it."""
-    return _Draft(value).outcome()
+    return _Rendering(value).outcome()
 
 
 async def areturned(value: Any) -> Outcome:
     """`returned`, with pictures drawn off the loop."""
-    draft = _Draft(value)
+    draft = _Rendering(value)
     has_drawing = any(map(callable, draft.attachments))
     return await run_in_thread(draft.outcome) if has_drawing else draft.outcome()
 
@@ -65,7 +65,7 @@ def _nested_attachment(value: Any) -> Attachment | None:
     return None if found and isinstance(value, bytes | bytearray) and not is_image(found) else found
 
 
-class _Draft(Plain):
+class _Rendering(Plain):
     """A value's text, with its binary parts set aside. The text names all that it cannot show."""
 
     def __init__(self, value: Any) -> None:

@@ -154,7 +154,7 @@ class Tool(Generic[P, R]):
         return f"Tool({self.name!r})"
 
     def _options(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in (*_Options.__annotations__, "fn")}
+        options = {name: getattr(self, name) for name in (*_ToolOptions.__annotations__, "fn")}
         hints = Hinting(self.hints, self._hints_of)
         return options | {"hints": hints, "parameters": self._given_parameters}
 
@@ -227,7 +227,7 @@ def return_type(tool: AnyTool) -> Any:
     return tool._returns
 
 
-class _Options(TypedDict, total=False):
+class _ToolOptions(TypedDict, total=False):
     name: str
     description: str
     stop_after: bool
@@ -241,7 +241,7 @@ class _Options(TypedDict, total=False):
     needs_approval: NeedsApproval
 
 
-class _Declaration(_Options, total=False):
+class _Declaration(_ToolOptions, total=False):
     hints: Hints | HintsOf | None
     read_only: bool | None
     idempotent: bool | None

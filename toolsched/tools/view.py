@@ -13,7 +13,7 @@ from toolsched.tools.arguments import canonical
 from toolsched.values.plain import Plain, fields_of
 
 
-class _Form(Plain):
+class _JsonForm(Plain):
     has_gaps = False
 
     def convert(self, value: Any) -> Any:
@@ -34,14 +34,14 @@ class _Form(Plain):
 
 def json_form(checked: dict[str, Any]) -> dict[str, Any]:
     """It shares nothing with the arguments."""
-    return dict(_Form()(checked))
+    return dict(_JsonForm()(checked))
 
 
 def legible(checked: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
     """The JSON form, but as written where the check has made what has none, such as an iterator."""
     shown = {}
     for name, value in checked.items():
-        form = _Form()
+        form = _JsonForm()
         shown[name] = form(value)
         if form.has_gaps and name in written:
             shown[name] = form(written[name])

@@ -19,12 +19,12 @@ _LOOK_SECONDS = 15
 _MOST = 500
 
 
-class _Server(Protocol):
+class _FormServer(Protocol):
     def closed_among(self, ids: list[str]) -> set[str]: ...
 
 
 class _Followed(NamedTuple):
-    server: _Server
+    server: _FormServer
     on_closed: Callable[[], object]
 
 
@@ -36,7 +36,7 @@ class OpenForms:
         self._by_id: dict[str, _Followed] = {}
         self._is_looking = False
 
-    def follow(self, id_: str, server: _Server, on_closed: Callable[[], object]) -> None:
+    def follow(self, id_: str, server: _FormServer, on_closed: Callable[[], object]) -> None:
         """Call `on_closed`, on a thread, once the form is closed."""
         with self._lock:
             self._by_id[id_] = _Followed(server, on_closed)
@@ -62,7 +62,7 @@ class OpenForms:
             await run_in_thread(self._look, followed)
 
     def _look(self, followed: dict[str, _Followed]) -> None:
-        by_server = defaultdict[_Server, list[str]](list)
+        by_server = defaultdict[_FormServer, list[str]](list)
         for id_, each in followed.items():
             by_server[each.server].append(id_)
         for server, ids in by_server.items():

@@ -21,7 +21,7 @@ class Searchable:
         self._value = value
 
     def search(self, path: str) -> Any:
-        return _Bounded(self).visit(jmespath.compile(path).parsed, self._value)
+        return _BoundedInterpreter(self).visit(jmespath.compile(path).parsed, self._value)
 
     def allow(self, size: int) -> None:
         if size > _FREE_BYTES and size > _GROWTH * self._size:
@@ -32,7 +32,7 @@ class Searchable:
         return _size(self._value, {})
 
 
-class _Bounded(TreeInterpreter):
+class _BoundedInterpreter(TreeInterpreter):
     def __init__(self, source: Searchable) -> None:
         super().__init__()
         self._source = source

@@ -70,7 +70,7 @@ class AnswerLost(Unreachable):
 
 
 @dataclass(frozen=True)
-class _Message:
+class _HttpRequest:
     method: str
     path: str
     body: Any = None
@@ -141,7 +141,7 @@ class Channel:
             ServerError: It failed, other than with a status in `expect`.
             AnswerLost: It is `only_once`, and may have arrived.
         """
-        return await self._deliver(_Message(method, path, body, priority, only_once), expect)
+        return await self._deliver(_HttpRequest(method, path, body, priority, only_once), expect)
 
     async def fetch(
         self,
@@ -155,7 +155,7 @@ class Channel:
         only_once: bool = False,
     ) -> T | None:
         """`request`, for an answer of a known shape. A status in `expect` gives `None`."""
-        message = _Message(method, path, body, priority, only_once, shape)
+        message = _HttpRequest(method, path, body, priority, only_once, shape)
         response = await self._deliver(message, expect)
         return shape.validate_json(response.content) if response.is_success else None
 
@@ -166,7 +166,7 @@ class Channel:
         if self.fault:
             raise Unreachable(self.fault)
 
-    async def _deliver(self, message: _Message, expect: Collection[int]) -> httpx.Response:
+    async def _deliver(self, message: _HttpRequest, expect: Collection[int]) -> httpx.Response:
         if self.fault:
             if not self._probe or time.monotonic() - self._probed_at > _RESPITE_SECONDS:
                 self._start_probe()
@@ -187,7 +187,7 @@ class Channel:
 
     async def _hello(self) -> None:
         try:
-            answer = await self._insist(_Message("GET", "/health"), is_probe=True)
+            answer = await self._insist(_HttpRequest("GET", "/health"), is_probe=True)
         except Unreachable as error:
             self.fault = str(error)
         else:
@@ -196,7 +196,7 @@ class Channel:
             self.fault = self._no_api if is_astray else None
         self._probed_at = time.monotonic()
 
-    async def _insist(self, message: _Message, *, is_probe: bool = False) -> httpx.Response:
+    async def _insist(self, message: _HttpRequest, *, is_probe: bool = False) -> httpx.Response:
         """Try until the server answers, or until it is time to give up."""
         priority, began, tries = message.priority, math.inf, count()
         is_awaited = priority in (Priority.HOLDER, Priority.LEASE)
@@ -231,7 +231,7 @@ class Channel:
             if priority is None:
                 await asyncio.sleep(pause)
 
-    async def _try(self, message: _Message) -> httpx.Response | _Setback:
+    async def _try(self, message: _HttpRequest) -> httpx.Response | _Setback:
         asked_at = time.monotonic()
         try:
             response = await self._send(message.method, message.path, message.body)

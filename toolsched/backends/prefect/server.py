@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import contextvars
 import hashlib
+import math
 import multiprocessing.util
 import re
 import threading
@@ -125,6 +126,7 @@ class Server:
         self._task_clients: dict[asyncio.AbstractEventLoop, PrefectClient] = {}
         self._greeting: tuple[float, Future[None]] | None = None
         self._checking = asyncio.Lock()
+        self._gave_up_at = -math.inf  # waiting for records
         self.is_supported = False
 
     @property
@@ -302,6 +304,7 @@ class Server:
                 return
             if self.outbox.progress == before:
                 break
+        self._gave_up_at = time.monotonic()
         self.outbox.timed_out()
 
     def release_leases(self) -> None:
@@ -314,7 +317,8 @@ class Server:
         """The process is ending. Slots go last, as a tool's thread may write until the end."""
         wait(self.storing.copy(), _STALLED_SECONDS)
         self.stopping.cancel()
-        self.wait_for_records()
+        if time.monotonic() - self._gave_up_at > _STALLED_SECONDS:  # as `close` may just have
+            self.wait_for_records()
         with self._lock:
             keepers = [] if self.channel.fault else list(self._keepers.values())
         wait([self.outbox.stop(), *(keeper.abandon() for keeper in keepers)], _EXIT_SECONDS)
@@ -333,7 +337,7 @@ _servers: dict[tuple[str, str | None], Server] = {}  # by address and the local 
 clear_after_fork(_servers)  # on a shared connection, one would get the other's answers
 
 
-def wait_for_records() -> None:
+def flush_all() -> None:
     for server in list(_servers.values()):
         server.release_leases()  # first, as another process may be waiting
         server.wait_for_records()

@@ -38,7 +38,7 @@ Listener = Callable[[dict[str, Any] | None], object]
 
 
 @dataclass(slots=True)
-class _Run:
+class _WatchedRun:
     listener: Listener
     deployment_id: str | None
     state_type: str = "RUNNING"
@@ -62,7 +62,7 @@ class Watch:
         self._channel = channel
         self._start = start
         self._lock = threading.Lock()
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[str, _WatchedRun] = {}
         self._is_over: Future[None] = new_future()
 
     def add(self, flow_run_id: str, deployment_id: str | None, listener: Listener) -> None:
@@ -71,7 +71,7 @@ class Watch:
                 self._is_over = new_future()
                 self._start(supervised("The watch of runs", partial(self._keep, self._is_over)))
                 self._start(supervised("The heartbeat", partial(self._keep_alive, self._is_over)))
-            self._runs[flow_run_id] = _Run(listener, deployment_id)
+            self._runs[flow_run_id] = _WatchedRun(listener, deployment_id)
 
     def remove(self, flow_run_id: str) -> None:
         with self._lock:
@@ -98,7 +98,7 @@ class Watch:
             with suppress(ServerError):
                 await self._beat()
 
-    def _open_runs(self) -> list[tuple[str, _Run]]:
+    def _open_runs(self) -> list[tuple[str, _WatchedRun]]:
         with self._lock:
             return list(self._runs.items())
 

@@ -12,7 +12,7 @@ from prefect.states import Completed, Failed, Pending
 from toolsched.backends.prefect.internals.futures import as_state_data
 from toolsched.core.calls import Call, Outcome, Result
 from toolsched.core.errors import CallError
-from toolsched.integrations.prefect.upstream import Upstream, with_values
+from toolsched.integrations.prefect.upstream import UpstreamFuture, with_values
 from toolsched.runtime.job import CANCELLED
 from toolsched.threads import new_future
 
@@ -40,8 +40,8 @@ class FlowCall:
     def __init__(
         self,
         call: Call,
-        sources: list[Upstream],
-        wait_for: list[Upstream],
+        sources: list[UpstreamFuture],
+        wait_for: list[UpstreamFuture],
         upstream_ids: Sequence[UUID],
     ) -> None:
         self.task_run_id = uuid4()

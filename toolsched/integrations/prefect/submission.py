@@ -96,7 +96,7 @@ class _Submission:
         try:
             block_on(self._perform(run, options))
         except asyncio.CancelledError:
-            backends.wait_for_records()  # the flow's process may be about to die of its signal
+            backends.flush()  # the flow's process may be about to die of its signal
         except Exception as error:
             failure = error
             logger.error("A submitted batch failed: %s", printable(describe(error)))

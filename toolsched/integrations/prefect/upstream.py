@@ -19,7 +19,7 @@ from toolsched.values.references import Source
 from toolsched.values.text import label
 
 
-class Upstream:
+class UpstreamFuture:
     """A future or a state, which is resolved once however many calls need it."""
 
     def __init__(self, given: PrefectFuture[Any] | State[Any], annotation: object) -> None:
@@ -64,17 +64,17 @@ class Upstreams:
     """Those of one batch."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, bool], Upstream] = {}
+        self._known: dict[tuple[int, bool], UpstreamFuture] = {}
 
-    def take_from(self, given: Any) -> tuple[Any, list[Upstream]]:
+    def take_from(self, given: Any) -> tuple[Any, list[UpstreamFuture]]:
         """A value with a placeholder for each future in it, and those futures in that order."""
-        found: list[Upstream] = []
+        found: list[UpstreamFuture] = []
 
         def take(part: Any, annotation: object) -> Any:
             if not isinstance(part, PrefectFuture | State):
                 return part
             key = id(part), isinstance(annotation, allow_failure)
-            found.append(self._known.setdefault(key, Upstream(part, annotation)))
+            found.append(self._known.setdefault(key, UpstreamFuture(part, annotation)))
             return _Placeholder(len(found) - 1)
 
         return _replace(given, take), found
