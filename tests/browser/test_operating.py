@@ -161,7 +161,7 @@ def test_a_failed_calls_arguments_and_a_spill_on_s3_are_a_few_clicks_away(page, 
         page.get_by_role("link", name="toolsched-summary").click()
         failed = page.get_by_role("link", name="restart 1").get_attribute("href")
         with page.context.expect_event("response", lambda got: "Signature" in got.url) as opened:
-            page.get_by_role("link", name=re.compile(r"100\sKB")).click()
+            page.get_by_role("link", name=re.compile(r"100\sKB")).last.click()
         assert opened.value.body() == text.encode()
 
     page.goto(failed)

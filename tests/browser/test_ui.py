@@ -117,6 +117,18 @@ def test_the_graph_of_a_users_flow_leads_through_its_calls_to_a_tasks_spill(page
     assert "class Scheduler:" in report and "def spill_result(" in report
 
 
+def test_a_log_line_opens_the_whole_of_a_value_that_it_has_cut(page):
+    text = TEXT[:30_000]
+    page.goto(run_of([tool(lambda: text, name="fetch")], calls("fetch")).url)
+
+    expect(page.get_by_role("log")).to_contain_text("result, cut from 30 KB")
+    with page.context.expect_event(
+        "response", lambda got: ".result." in got.url and got.ok
+    ) as opened:
+        page.get_by_role("log").get_by_role("link", name="/spills/").click()
+    assert opened.value.body() == text.encode()
+
+
 def test_the_summary_the_logs_and_the_task_runs_show_names_and_errors_as_text(page, api, scope):
     def fail():
         raise ValueError(MARKUP)
@@ -133,8 +145,8 @@ def test_the_summary_the_logs_and_the_task_runs_show_names_and_errors_as_text(pa
         expect(page.get_by_text(f"toolsched.{scope}.{kind}")).to_be_visible()
 
     open_artifact(page, run, "toolsched-summary")
-    expect(page.get_by_role("row")).to_have_count(4)
-    expect(page.get_by_role("row").nth(1)).to_contain_text(MARKUP[:20])
+    expect(page.get_by_role("row")).to_have_count(6)
+    expect(page.get_by_role("row").nth(2)).to_contain_text(MARKUP[:20])
     expect(page.locator("svg.flowchart .node")).to_contain_text([MARKUP[:20], '"]-->x'])
     expect(page.locator("svg.flowchart .flowchart-link")).to_have_count(1)
     with page.expect_download() as download:

@@ -226,7 +226,7 @@ def test_an_open_run_shows_its_failures_and_largest_result_in_one_summary(api, m
         waiting.eventually(lambda: "has-failures" in api.flow_run(run.id)["tags"])
         cards = {each["key"]: each for each in api.artifacts(run.id)}
         assert "90 KB" in cards["spill-echo-0"]["description"]
-        assert re.match(r"Still running.*1 error", cards["toolsched-summary"]["description"])
+        assert re.match(r"2 calls.*Still running", cards["toolsched-summary"]["description"])
         assert re.match(r"The largest result is \[90\sKB", cards["toolsched-summary"]["data"])
         scheduler.execute(calls("echo"))
     summaries = [each for each in api.artifacts(run.id) if each["key"] == "toolsched-summary"]

@@ -124,8 +124,9 @@ class Report:
             self.log(logging.INFO, line, id_, key=id_, time=entry.started)
 
     def _log_end(self, entry: LogEntry, status: Status, values: list[Value]) -> None:
-        _, *results, _ = values
-        result = max(results, key=lambda value: (bool(value.saved), value.size))
+        _, result, *data, _ = values
+        if data and not result.saved:
+            result = result._replace(saved=data[0].saved)
         self.summary.add(entry, status, result)
         if (is_notable := entry.is_failure or bool(result.saved)) or not entry.turn.is_whole_run:
             self.live_summary.changed(is_notable=is_notable)

@@ -59,13 +59,13 @@ class LiveSummary:
                 is_ready = self._records.flow_run and not self._records.outbox.is_away
                 if is_ready and time.monotonic() >= self._due and self._server.summaries.take():
                     self._due = None
-                    self._publish(f"Still running. As of {now():%H:%M:%S} UTC, ")
+                    self._publish(f". Still running at {now():%H:%M:%S} UTC")
                     self._tag()
                     return
 
-    def _publish(self, opening: str) -> None:
+    def _publish(self, remark: str) -> None:
         if markdown := self._summary.markdown():
-            about = opening + tally(self._summary.counts)
+            about = tally(self._summary.counts) + remark
             artifact = {"key": _KEY, "type": "markdown", "description": about, "data": markdown}
             marks = {"metadata_": {"run": self._run_id}, "replaces": bool(self._published_at)}
             self._records.attach(artifact | marks)
