@@ -14,6 +14,7 @@ IN_A_THREAD = {
     "to_thread": asyncio.to_thread,
     "executor": lambda work: asyncio.get_running_loop().run_in_executor(None, work),
     "gathered": lambda work: asyncio.gather(asyncio.wait_for(asyncio.to_thread(work), PATIENCE)),
+    "shielded": lambda work: asyncio.shield(asyncio.to_thread(work)),
     "anyio": anyio.to_thread.run_sync,
 }
 
@@ -39,6 +40,50 @@ async def test_a_write_waits_for_the_thread_of_an_async_one_that_was_given_up(in
     may_end.set()
     assert statuses(await Scheduler(tools).aexecute(calls("second"))) == ["ok"]
     assert ran == ["first", "second"]
+
+
+@pytest.mark.parametrize("how", ["wait", "communicate"])
+async def test_a_write_waits_for_the_subprocess_of_one_that_was_given_up(inprocess, how):
+    cancel, children = threading.Event(), []
+
+    async def first():
+        children.append(child := await asyncio.create_subprocess_exec("sleep", "60"))
+        cancel.set()
+        await asyncio.wait_for(getattr(child, how)(), PATIENCE)
+
+    tools = [first, tool(lambda: None, name="second")]
+    await Scheduler(tools).aexecute(calls("first"), cancel=cancel)
+    early = await Scheduler(tools, wait_timeout=0).aexecute(calls("second"))
+    children[0].kill()
+    late = await Scheduler(tools).aexecute(calls("second"))
+    await children[0].wait()
+    assert statuses([*early, *late]) == ["skipped", "ok"]
+
+
+async def test_a_write_does_not_answer_for_a_thread_that_another_call_left(inprocess):
+    has_begun, is_hung, may_end = threading.Event(), threading.Event(), threading.Event()
+
+    async def write():
+        has_begun.set()
+        await asyncio.Event().wait()
+
+    @tool(read_only=True)
+    async def look():
+        await asyncio.to_thread(lambda: (is_hung.set(), may_end.wait(PATIENCE)))
+
+    scheduler = Scheduler([write, look, tool(lambda: None, name="second")], wait_timeout=1)
+    tasks = [
+        asyncio.create_task(scheduler.aexecute(calls(name), scope=name))
+        for name in ("write", "look")
+    ]
+    await happens(has_begun)
+    await happens(is_hung)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    results = await scheduler.aexecute(calls("second"), scope="write")
+    may_end.set()
+    assert statuses(results) == ["ok"]
 
 
 def test_reads_that_hang_hold_nothing_once_they_have_timed_out(backend):

@@ -64,3 +64,13 @@ def test_an_ordinary_error_blocks_nothing_and_execute_is_unchanged(till):
     assert statuses(respond(till, "fail", "note", tools=[fail]).results) == ["error", "ok"]
     results = till.scheduler(approval_wait=0).execute(calls("refund", "note"))
     assert statuses(results) == ["skipped", "ok"]
+
+
+def test_a_denial_stands_even_if_the_call_would_now_be_refused_sooner(local, scope, inprocess):
+    till, turn = Till(local, scope), message(("refund", {}), ("note", {}))
+    lenient = till.scheduler(approval_wait=0)
+    lenient.deny(lenient.respond(turn, batch_id="turn").pending[0].id)
+    strict = till.scheduler(before_call=lambda call: "No." if call.name == "refund" else None)
+    for scheduler in (lenient, strict):
+        results = scheduler.respond(turn, batch_id="turn").results
+        assert (statuses(results), till.ran) == (["skipped", "skipped"], [])

@@ -15,6 +15,7 @@ from toolsched.values.text import to_json
 Status = Literal["ok", "error", "skipped", "interrupted", "pending"]
 
 UNKNOWN_EFFECT = "may or may not have taken effect"
+DENIED = "a person denied"
 
 # YAML reads `id: 1` as a number.
 _Id = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]

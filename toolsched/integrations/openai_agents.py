@@ -33,7 +33,7 @@ except ModuleNotFoundError as error:
     advice = install_advice("openai-agents", "scheduled_tools")
     raise ModuleNotFoundError(advice, name=error.name) from error
 
-from toolsched.core.calls import Call, Request, Result, last_word
+from toolsched.core.calls import DENIED, Call, Request, Result, last_word
 from toolsched.core.errors import ConfigError, ToolError
 from toolsched.formats.common import encoded, field, items
 from toolsched.formats.openai_responses import is_barrier
@@ -120,7 +120,7 @@ class MessageOrder(AgentHooks[Any]):
             if tool := scheduled.get(name) if is_function else None:
                 batch, outline = batches[tool.scheduler], tool.outline(request.call)
                 if context.is_tool_approved(name, request.call.id) is False:
-                    batch.hold_back(position, outline, "a person denied")
+                    batch.hold_back(position, outline, DENIED)
                 else:
                     batch.expect(position, outline)
             elif (name in owners or agent.mcp_servers) if is_function else _is_local(item):

@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from toolsched.core.approvals import Approval, Ask
-from toolsched.core.calls import Outcome
+from toolsched.core.calls import DENIED, Outcome
 from toolsched.core.errors import StoreError
 from toolsched.events.event import Details
 from toolsched.localserver.control import with_sign_in_link
@@ -177,7 +177,7 @@ class CallApproval:
         text = "Skipped: a person denied the call" + (
             f": {answer.reason}" if answer.reason else "."
         )
-        return Outcome("skipped", text, kind="a person denied it", doubt="a person denied")
+        return Outcome("skipped", text, kind="a person denied it", doubt=DENIED)
 
     # These wait for the store and the server, on a thread.
 

@@ -34,6 +34,7 @@ from toolsched.runtime.wait_budget import WaitBudget
 from toolsched.runtime.waits import Wait, Waits, behind
 from toolsched.spill.spiller import Spiller
 from toolsched.threads import done_future, new_future, set_done, shielded, wait_shielded
+from toolsched.tools.caller import Caller
 from toolsched.tools.toolbox import Toolbox, Traits
 from toolsched.turns.turn import Turn
 
@@ -55,6 +56,7 @@ class Setup:
     leases: Leases
     spiller: Spiller
     carry: Callable[["Batch", Job], Coroutine[Any, Any, None]]
+    caller: Caller | None  # the call whose tool runs the batch
     turns: frozenset[str]  # the keys of its turn and of those around it
     turn_entry: Callable[[], TurnEntry]  # made at the first call, so an empty batch has no number
     # Calls that are submitted to a run have none of these in common.

@@ -124,17 +124,21 @@ class Job:
         """Give the call its outcome. The first stands, and ends any wait that the call is in."""
         if isinstance(self.state, Outcome):
             return self.state
-        if self.entry.secrets and outcome.status != "ok":
-            outcome = replace(outcome, text=masked(outcome.text, self.entry.secrets))
-        if self.doubt:
+        self.state = outcome = self.completed(outcome, self.entry.secrets)
+        if self.waiter:
+            call_on_loop(self.waiter.get_loop(), self._end_its_wait)
+        return outcome
+
+    def completed(self, outcome: Outcome, secrets: frozenset[str]) -> Outcome:
+        """An outcome without those secrets, and with the call's doubt and stop."""
+        if secrets and outcome.status != "ok":
+            outcome = replace(outcome, text=masked(outcome.text, secrets))
+        if self.doubt and outcome.status != "pending":
             outcome = replace(outcome, doubt=self.doubt)
         if self.stopper:
             outcome = replace(outcome, stops=True, last_word=self.stopper.text)
         elif self.traits.stops and outcome.status == "ok":
             outcome = replace(outcome, stops=True)
-        self.state = outcome
-        if self.waiter:
-            call_on_loop(self.waiter.get_loop(), self._end_its_wait)
         return outcome
 
     def idempotency_key(self) -> str:

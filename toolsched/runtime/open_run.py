@@ -165,8 +165,6 @@ class OpenRun:
             finally:
                 if watcher:
                     watcher.cancel()
-                if (caller := current_caller.get()) and (doubt := batch.doubts.first):
-                    caller.inherit_doubt(doubt)
                 await run_shielded(self._end(batch))
         self.raise_if_cancelled()
         if turn and turn.failure.done():
@@ -195,6 +193,7 @@ class OpenRun:
             self._leases if name == self._scope_name else self._backend.lease(name),
             replace(self._writer.spiller, scope=name, turn_key=turn.key if turn else None),
             carry,
+            caller,
             frozenset([*(caller.turns if caller else ()), *([turn.key] if turn else ())]),
             cache(partial(self._turn_entry, options.batch_id, options.labels)),
             **own,

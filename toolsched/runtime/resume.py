@@ -8,6 +8,9 @@ from toolsched.runtime.batch import Batch
 from toolsched.runtime.job import Job
 from toolsched.turns.turn import Turn
 
+# A tool waits no longer for a turn's other delivery, whose writes may wait for that very tool.
+_NESTED_SECONDS = 2.0
+
 
 async def open_turn(batch: Batch, turn: Turn, jobs: Sequence[Job]) -> dict[int, Outcome]:
     """Wait until the turn is this batch's, and return the outcomes that its record has."""
@@ -15,9 +18,10 @@ async def open_turn(batch: Batch, turn: Turn, jobs: Sequence[Job]) -> dict[int, 
     calls, repeatable = [job.asked for job in jobs], [_is_repeatable(job) for job in jobs]
     # A model's calls must end as if in its order. A program sends a batch again to mend it.
     ordered_writes = [at for at, job in enumerate(jobs) if batch.is_message and job.may_write]
-    recalled = await turn.open(
-        calls, repeatable, ordered_writes, setup.config.settings.wait_timeout, batch.cancelled
-    )
+    timeout = setup.config.settings.wait_timeout
+    if setup.caller and setup.caller.scope == setup.scope.name and any(j.may_write for j in jobs):
+        timeout = min(timeout, _NESTED_SECONDS)
+    recalled = await turn.open(calls, repeatable, ordered_writes, timeout, batch.cancelled)
     has_writes = any(job.may_write for at, job in enumerate(jobs) if at not in recalled)
     if has_writes and (registry := setup.backend.registry):
         # A call that needs no lease runs while the server is away.

@@ -34,13 +34,14 @@ _LAPSED = (
     "[This call's lease on its scope lapsed while it ran, so a call of another process may have "
     "overlapped it.]"
 )
+_UNANSWERED = "was left unanswered"
 _NOT_A_TURN = replace(
     Outcome.error(
         "a step of this call needs a person's approval, and the call cannot wait for it, as its "
         "batch has no batch_id.",
         "Pending",
     ),
-    doubt="was left unanswered",
+    doubt=_UNANSWERED,
 )
 
 
@@ -153,7 +154,8 @@ async def _run(batch: Batch, job: Job, permits: Permits, approval: CallApproval)
         if outcome.status == "pending":
             turn.take_back(job.position)
         elif outcome.status == "interrupted" and job.may_write:
-            turn.finish_later(job.position, late, spill)
+            complete = partial(job.completed, secrets=job.entry.secrets)  # the log forgets them
+            turn.finish_later(job.position, late, complete, spill)
         else:  # before any later call starts, so that a resumed batch keeps its order
             is_quick = batch.setup.writer.is_quick(job.entry, outcome)
             await turn.finish(job.position, outcome, spill, is_quick=is_quick)
@@ -181,6 +183,9 @@ async def _record(batch: Batch, job: Job, outcome: Outcome, permits: Permits) ->
     job.contested = {}
     job.keywords, job.upstream, job.needs, job.sources = None, (), (), None
     job.events.ended()
+    doubt = _UNANSWERED if outcome.approvals else outcome.doubt
+    if doubt and job.may_write and setup.caller:
+        setup.caller.inherit_doubt(f"{entry}, which {doubt}")
     result = setup.writer.settle(entry, outcome)
 
     if entry.parent:  # a program has the value at once, however slow the store

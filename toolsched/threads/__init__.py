@@ -1,6 +1,6 @@
 """Crossing between threads, event loops, forks and signals."""
 
-from toolsched.threads.abandoned import AbandonedThreads
+from toolsched.threads.abandoned import AbandonedWork
 from toolsched.threads.forks import PerProcess, after_fork, clear_after_fork, never_finalize
 from toolsched.threads.futures import (
     ShieldedTask,
@@ -29,7 +29,7 @@ from toolsched.threads.loops import (
 from toolsched.threads.signals import on_sigterm
 
 __all__ = [
-    "AbandonedThreads",
+    "AbandonedWork",
     "PerProcess",
     "SharedLoop",
     "ShieldedTask",

@@ -1,8 +1,8 @@
-"""Finds the threads that a cancelled task has left running.
+"""Finds the threads and subprocesses that a cancelled task has left running.
 
-A task that awaits `asyncio.to_thread`, `run_in_executor` or anyio's `to_thread.run_sync` can be
-cancelled, but its thread goes on, and neither library says so. A worker's outermost frames do: they
-hold the future that it works for, and that future has been cancelled.
+A task that awaits `asyncio.to_thread`, `run_in_executor`, anyio's `to_thread.run_sync` or the end
+of a subprocess can be cancelled, but that work goes on, and neither library says so. Frames do: the
+task's hold the subprocess, and a worker thread's hold its future and the context that it works in.
 """
 
 import asyncio
@@ -11,46 +11,79 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
+from contextvars import Context, ContextVar
 from traceback import walk_stack
 from typing import Any
 
+from toolsched.processes import has_ended
 from toolsched.threads.futures import done_future, start_thread
 
 _POLL_SECONDS = 0.02
 
+_started_by: ContextVar["AbandonedWork"] = ContextVar("toolsched attempt")
 
-class AbandonedThreads:
-    """Make one just before a task is cancelled, and ask it once the task has ended."""
+
+class AbandonedWork:
+    """The task calls `watch` first. Its owner calls `cancelling`, and `ended` once it is done."""
 
     def __init__(self) -> None:
-        self._earlier = _cancelled_work()
+        self._earlier: set[asyncio.Future[Any]] = set()
+        self._processes: list[int] = []
+
+    def watch(self) -> None:
+        _started_by.set(self)
+
+    def cancelling(self, task: asyncio.Task[Any]) -> None:
+        self._earlier = {future for future in _work_in_threads() if future.cancelled()}
+        self._processes = list(_awaited_processes(task))
 
     def ended(self) -> Future[None]:
-        """Done when the work that was abandoned meanwhile has ended."""
-        work = _cancelled_work() - self._earlier
-        return start_thread(_outwait, work) if work else done_future()
+        """Done when what the task has left behind has ended too."""
+        work = {each for each, context in _work_in_threads().items() if self._owns(each, context)}
+        return start_thread(self._outwait, work) if work or self._processes else done_future()
+
+    def _owns(self, future: asyncio.Future[Any], context: Context | None) -> bool:
+        if context is None:  # `run_in_executor` passes none, so only the time tells whose it is
+            return future.cancelled() and future not in self._earlier
+        return context.get(_started_by) is self
+
+    def _outwait(self, work: set[asyncio.Future[Any]]) -> None:
+        while work & _work_in_threads().keys() or not all(map(has_ended, self._processes)):
+            time.sleep(_POLL_SECONDS)
 
 
-def _outwait(work: set[asyncio.Future[Any]]) -> None:
-    while work & _cancelled_work():
-        time.sleep(_POLL_SECONDS)
+def _awaited_processes(task: asyncio.Task[Any]) -> Iterator[int]:
+    step: Any = task.get_coro()
+    while frame := getattr(step, "cr_frame", None):
+        where = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if where in (("asyncio.subprocess", "wait"), ("asyncio.subprocess", "communicate")):
+            yield frame.f_locals["self"].pid
+        inner = frame.f_locals.get("fut") if where == ("asyncio.tasks", "wait_for") else None
+        if isinstance(inner, asyncio.Task):
+            yield from _awaited_processes(inner)
+        step = step.cr_await
 
 
-def _cancelled_work() -> set[asyncio.Future[Any]]:
-    return {future for future in _work_in_progress() if future.cancelled()}
-
-
-def _work_in_progress() -> Iterator[asyncio.Future[Any]]:
+def _work_in_threads() -> dict[asyncio.Future[Any], Context | None]:
+    work: dict[asyncio.Future[Any], Context | None] = {}
     for innermost in sys._current_frames().values():
         for frame, _ in walk_stack(innermost):
             where = frame.f_globals.get("__name__"), frame.f_code.co_name
             if where == ("concurrent.futures.thread", "run"):
-                # `wrap_future` has hooked the awaited future to the executor's own.
-                work = getattr(frame.f_locals.get("self"), "future", None)
-                hooks = filter(inspect.isfunction, list(getattr(work, "_done_callbacks", ())))
-                found = [cell.cell_contents for hook in hooks for cell in hook.__closure__ or ()]
+                found, context = _of_work_item(frame.f_locals.get("self"))
             elif where == ("anyio._backends._asyncio", "run"):
-                found = [frame.f_locals.get("future")]
+                found, context = [frame.f_locals.get("future")], frame.f_locals.get("context")
             else:
                 continue
-            yield from (each for each in found if isinstance(each, asyncio.Future))
+            known = context if isinstance(context, Context) else None
+            work |= {each: known for each in found if isinstance(each, asyncio.Future)}
+    return work
+
+
+def _of_work_item(item: Any) -> tuple[list[object], object]:
+    """`wrap_future` hooks the awaited future to the item's, and `to_thread` calls `Context.run`."""
+    hooks = list(getattr(getattr(item, "future", None), "_done_callbacks", ()))
+    cells = [cell for hook in filter(inspect.isfunction, hooks) for cell in hook.__closure__ or ()]
+    fn = getattr(item, "fn", None) or getattr(item, "task", [None])[0]  # `task` since Python 3.14
+    context = getattr(getattr(fn, "func", None), "__self__", None)
+    return [cell.cell_contents for cell in cells], context

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from toolsched.core.calls import Outcome
-from toolsched.threads import AbandonedThreads, is_async, new_future, start_thread
+from toolsched.threads import AbandonedWork, is_async, new_future, start_thread
 from toolsched.tools.drain import drain, drain_in_thread
 from toolsched.tools.render import areturned, raised, returned
 
@@ -16,14 +16,15 @@ class Attempt:
     """`outcome` never holds an exception. `ended` is done only when no code of the tool runs.
 
     The two differ once the attempt is given up: a thread goes on, even past the loop's end, and so
-    may work on a server. `ended` holds the outcome that came too late, if there is one.
+    may a subprocess or a server. `ended` holds the outcome that came too late, if there is one.
     """
 
     def __init__(self, fn: Callable[..., Any], keywords: dict[str, Any]) -> None:
         self.ended: Future[Outcome | None] = new_future()
         self.has_returned = False  # so that all it has left to do is to render the value
+        self._is_given_up = False
         self._ongoing: list[Future[Any]] = []
-        self._threads: AbandonedThreads | None = None
+        self._left_behind = AbandonedWork()
         # Not by the loop's factory, which might start it before `outcome` is set.
         self.outcome = asyncio.Task(self._run(fn, keywords))
         self.outcome.add_done_callback(self._end)
@@ -31,10 +32,12 @@ class Attempt:
     def give_up(self, reason: object) -> bool:
         """Cancel the attempt, and say whether it was unfinished. The tool gets the `reason`."""
         if not self.outcome.done():
-            self._threads = AbandonedThreads()
+            self._is_given_up = True
+            self._left_behind.cancelling(self.outcome)
         return self.outcome.cancel(reason)
 
     async def _run(self, fn: Callable[..., Any], keywords: dict[str, Any]) -> Outcome:
+        self._left_behind.watch()
         try:
             if is_async(fn):
                 value = await fn(**keywords)
@@ -55,12 +58,17 @@ class Attempt:
             return raised(error)
 
     def _end(self, _: object) -> None:
-        if self._threads:
-            self._ongoing.append(self._threads.ended())
+        if self._is_given_up:
+            self._ongoing.append(self._left_behind.ended())
+            # An error may be no more than what the tool has made of the cancel.
+            if not self.outcome.cancelled() and self.outcome.result().status in ("ok", "pending"):
+                finished: Future[Outcome] = new_future()
+                finished.set_result(self.outcome.result())
+                self._ongoing.insert(0, finished)
         self._follow(None)
 
     def _follow(self, done: Future[Any] | None) -> None:
-        """Wait for each piece of work in turn. The tool's own thread comes last."""
+        """Wait for each piece of work in turn. What has the tool's outcome comes last."""
         if self._ongoing:
             return self._ongoing.pop().add_done_callback(self._follow)
         value = done.result() if done and not (done.cancelled() or done.exception()) else None

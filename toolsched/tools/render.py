@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
+from toolsched.core.approvals import Approval
 from toolsched.core.calls import Media, Outcome
 from toolsched.core.errors import Pending, ToolError, ToolInterrupted
 from toolsched.threads import run_in_thread
@@ -36,14 +37,22 @@ async def areturned(value: Any) -> Outcome:
 
 
 def raised(error: BaseException) -> Outcome:
-    if isinstance(error, Pending):
-        return Outcome.pending(*error.approvals)
+    if waiting := _approvals_in(error):
+        return Outcome.pending(*waiting)
     kind, text = type(error).__name__, describe(error)
     if isinstance(error, ToolError):
         text = text.removeprefix(f"{kind}: ")
     is_lost = isinstance(error, ToolInterrupted)
     outcome = Outcome.interrupted(text) if is_lost else Outcome.error(text, kind)
     return replace(outcome, exception=error, traceback=_traceback(error))
+
+
+def _approvals_in(error: BaseException) -> list[Approval]:
+    """Those of a `Pending`, or of a task group's error in which every task has raised one."""
+    if isinstance(error, BaseExceptionGroup):
+        found = [_approvals_in(each) for each in error.exceptions]
+        return [approval for each in found for approval in each] if all(found) else []
+    return list(error.approvals) if isinstance(error, Pending) else []
 
 
 def _traceback(error: BaseException) -> str:

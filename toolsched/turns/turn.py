@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from toolsched.core.calls import UNKNOWN_EFFECT, Call, Outcome
+from toolsched.core.calls import DENIED, UNKNOWN_EFFECT, Call, Outcome
 from toolsched.core.errors import (
     ConfigError,
     PlanError,
@@ -112,8 +112,9 @@ class Turn:
     ) -> dict[int, Outcome]:
         """Become the owner, and return the outcomes that earlier deliveries have left.
 
-        A call that was skipped, or failed and is repeatable, gets another try, unless this delivery
-        has joined another or a later one of `ordered_writes` has run. `close` must always follow.
+        A call that was skipped, or failed and is repeatable, gets another try, unless a person has
+        denied it, this delivery has joined another, or a later one of `ordered_writes` has run.
+        `close` must always follow.
 
         Raises:
             PlanError: The id was used for other calls.
@@ -207,7 +208,13 @@ class Turn:
             if position in self._before_start or not self._store_has_failed:
                 await self._save()
 
-    def finish_later(self, position: int, outcome: Future[Outcome | None], spill: Spill) -> None:
+    def finish_later(
+        self,
+        position: int,
+        outcome: Future[Outcome | None],
+        complete: Callable[[Outcome], Outcome],
+        spill: Spill,
+    ) -> None:
         """Keep the turn while a write that was given up on still runs, and store how it ends.
 
         Another delivery then gets its true result, and not `interrupted`.
@@ -215,8 +222,10 @@ class Turn:
 
         async def finish() -> None:
             await wait_done(outcome)
-            if late := outcome.result():
-                await self.finish(position, late, spill)
+            if (late := outcome.result()) and late.status == "pending":
+                self.take_back(position)
+            elif late:
+                await self.finish(position, complete(late), spill)
 
         self._stragglers.append(run_in_background(finish(), contextvars.Context()))
 
@@ -264,7 +273,8 @@ class Turn:
     def _recall(self, repeatable: Sequence[bool | None], retry_from: int) -> dict[int, Outcome]:
         def recall(at: int) -> Outcome | None:
             state, read = self._record.state(at), self._store.read_whole
-            if at < retry_from and (last := state.skip or state.outcome):
+            last = state.skip or state.outcome
+            if last and (at < retry_from or last.doubt == DENIED):
                 return last.load(read)
             if state.skip:
                 self._record.update(at, state.skipped(None))
