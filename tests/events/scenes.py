@@ -53,7 +53,8 @@ with (
 
 Agent.instrument_all()
 with span("framework"):
-    Agent(TestModel(), tools=[own], capabilities=[ScheduledTools(Scheduler([add]))]).run_sync("Go.")
+    model = TestModel(call_tools=["add", "own"])
+    Agent(model, tools=[own], capabilities=[ScheduledTools(Scheduler([add]))]).run_sync("Go.")
 
 (resource,) = json.loads(reader.get_metrics_data().to_json())["resource_metrics"]
 (ours,) = (each for each in resource["scope_metrics"] if each["scope"]["name"] == "toolsched")

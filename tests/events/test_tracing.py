@@ -62,7 +62,7 @@ def test_a_call_is_one_span_under_its_callers(seen, backend):
 
 
 def test_one_trace_runs_through_a_program_and_the_gateway_to_an_upstream(seen):
-    path = max(under(seen, "gateway"), key=len)
+    (path,) = (each for each in under(seen, "gateway") if each[-1] == "tools/call repeat")
     assert [name for name in path if not name.startswith("MCP send")] == [
         "execute_tool run_code",
         "execute_tool gate__up__repeat",

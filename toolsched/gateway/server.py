@@ -15,6 +15,7 @@ from mcp.shared.subscriptions import ServerEvent, ToolsListChanged
 from mcp.types.methods import CACHEABLE_METHODS
 
 from toolsched.core.errors import ToolschedError
+from toolsched.events import tracing
 from toolsched.events.listeners import listening
 from toolsched.gateway import shapes
 from toolsched.gateway.caller import Callers, Context, Json, McpCaller, is_modern
@@ -110,7 +111,8 @@ class Gateway:
             on_subscribe_resource=self._subscribe,
             on_unsubscribe_resource=self._unsubscribe,
         )
-        server.middleware.clear()  # its spans cost each call, and nothing here exports them
+        if not tracing.is_wanted():  # the SDK's spans cost each call, even if nothing exports them
+            server.middleware.clear()
         add = server.add_request_handler
         add("tools/call", types.CallToolRequestParams, self._call_tool)
         add("logging/setLevel", types.SetLevelRequestParams, self._set_level)
