@@ -300,6 +300,26 @@ if __name__ == "__main__":
     assert api.flow_run(run_id)["state_type"] == "CANCELLED"
 
 
+def test_a_child_process_keeps_its_slot_while_a_timed_out_write_goes_on(api, scope, tmp_path):
+    script = """
+import asyncio, multiprocessing, multiprocessing.util, os, threading
+from toolsched import Scheduler, tool
+
+@tool(timeout=0.1)
+async def write():
+    await asyncio.to_thread(threading.Event().wait)
+
+def work():
+    multiprocessing.util.Finalize(None, os._exit, [0], exitpriority=-1)
+    Scheduler([write]).execute([{"id": "w", "name": "write"}])
+
+(child := multiprocessing.get_context("fork").Process(target=work)).start()
+child.join()
+"""
+    run_script(script, tmp_path, {"PREFECT_API_URL": api.api_url, "TOOLSCHED_HOME": str(tmp_path)})
+    assert api.held(scope)[1] == 1
+
+
 def test_every_package_that_the_source_imports_is_declared():
     def plain(name):
         return re.sub(r"[-_.]+", "-", re.match(r"[\w.-]+", name)[0]).lower()

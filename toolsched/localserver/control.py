@@ -78,6 +78,12 @@ def is_at(home: Path, api_url: str) -> bool:
     return bool(server and server.api_url == api_url.rstrip("/") and server.process())
 
 
+def was_at(home: Path, api_url: str) -> bool:
+    """Whether an address is the last that the local server had, running or not."""
+    server = last_known(home)
+    return bool(server and server.api_url == api_url.rstrip("/"))
+
+
 def token_for(home: Path, url: str) -> str | None:
     """The token that a link needs, if it leads to the local server."""
     server = last_known(home)

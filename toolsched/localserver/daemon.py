@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from starlette.routing import Mount
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from toolsched.localserver import control, credentials
+from toolsched.localserver import control, credentials, proxies
 from toolsched.localserver.guard import SPILLS, Guard
 from toolsched.processes import ProcessIdentity
 from toolsched.spill.store import Store
@@ -89,6 +89,7 @@ def _bind(launch: control.Launch) -> socket.socket:
 
 def _app(launch: control.Launch, port: int, token: str) -> ASGIApp:
     os.environ.update(prefect_environment(launch, port, token))  # Prefect reads it on import
+    proxies.bypass(os.environ["PREFECT_API_URL"])
     from toolsched.backends.prefect.internals.server_process import recount_slots, server_app
 
     app, own_store = server_app(), Store(launch.spill)

@@ -166,7 +166,7 @@ clear_after_fork(_under_way)
 
 
 def single_flight(key: object, fn: Callable[..., T], *args: Any) -> Future[T]:
-    """`spawn`, unless work of this key is under way. Then all who ask share its outcome."""
+    """`start_thread`, unless work of this key is under way. Then all who ask share its outcome."""
     mine: Future[T] = new_future()
     shared = _under_way.setdefault(key, mine)
 
@@ -175,7 +175,12 @@ def single_flight(key: object, fn: Callable[..., T], *args: Any) -> Future[T]:
         copy_outcome(work, mine)
 
     if shared is mine:
-        start_thread(fn, *args).add_done_callback(pass_on)
+        try:
+            work = start_thread(fn, *args)
+        except RuntimeError as error:  # the process is out of threads
+            work = new_future()
+            work.set_exception(error)
+        work.add_done_callback(pass_on)
     return shared
 
 

@@ -20,7 +20,10 @@ from toolsched.threads.futures import (
 )
 from toolsched.threads.signals import on_sigterm
 
+logger = logging.getLogger("toolsched")
+
 T = TypeVar("T")
+_Errors = tuple[type[Exception], ...]
 
 _PARK_SECONDS = 2
 _RESTART_SECONDS = 1
@@ -88,15 +91,43 @@ class LoopThread:
             return may_end
 
 
-def ended(started: Future[asyncio.Task[T]]) -> Future[T]:
+class _TaskOutcome(Future[T]):
+    """A future that logs its failure if it is dropped unread, as asyncio's own do."""
+
+    def __init__(self, expected: _Errors) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._expected = expected
+        self._is_read = False
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self._is_read = True
+        return error
+
+    def __del__(self) -> None:
+        error = self.exception() if self.done() and not self._is_read else None
+        if isinstance(error, Exception) and not isinstance(error, self._expected):
+            logger.error("A background task failed.", exc_info=error)
+
+
+def ended(started: Future[asyncio.Task[T]], expected: _Errors = ()) -> Future[T]:
     """The outcome of what `LoopThread.start` began."""
-    outcome: Future[T] = new_future()
+    outcome: Future[T] = _TaskOutcome(expected)
 
     def pass_on(task: asyncio.Task[T]) -> None:
-        copy_outcome(task, outcome)
+        # Raised here, the error would refer to `outcome`, and keep it until a garbage collection.
+        if not task.cancelled() and (error := task.exception()):
+            outcome.set_exception(error)
+        else:
+            copy_outcome(task, outcome)
 
-    def follow(_: object) -> None:
-        task = started.result()
+    def follow(made: Future[asyncio.Task[T]]) -> None:
+        task = made.result()
         call_on_loop(task.get_loop(), lambda: task.add_done_callback(pass_on))
 
     started.add_done_callback(follow)
@@ -110,9 +141,14 @@ clear_after_fork(_idle)
 _shared = PerProcess(LoopThread)
 
 
-def run_in_background(work: Coroutine[Any, Any, T], context: contextvars.Context) -> Future[T]:
-    """Run on the one loop that does the process's own work. No tool runs there to block it."""
-    return ended(context.copy().run(_shared.get().start, work))
+def run_in_background(
+    work: Coroutine[Any, Any, T], context: contextvars.Context, expected: _Errors = ()
+) -> Future[T]:
+    """Run on the one loop that does the process's own work. No tool runs there to block it.
+
+    A failure that nobody reads from the future is logged, unless it is `expected`.
+    """
+    return ended(context.copy().run(_shared.get().start, work), expected)
 
 
 async def supervised(name: str, work: Callable[[], Awaitable[object]]) -> None:
@@ -121,7 +157,7 @@ async def supervised(name: str, work: Callable[[], Awaitable[object]]) -> None:
         try:
             await work()
         except Exception:
-            logging.getLogger("toolsched").exception("%s failed, and starts again.", name)
+            logger.exception("%s failed, and starts again.", name)
             await asyncio.sleep(_RESTART_SECONDS)
         else:
             return

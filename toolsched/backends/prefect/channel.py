@@ -12,6 +12,7 @@ import asyncio
 import logging
 import math
 import random
+import re
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -19,6 +20,7 @@ from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from functools import partial
 from http import HTTPStatus
 from itertools import count
 from json import JSONDecodeError
@@ -48,6 +50,12 @@ _CLASH = 503  # as when a write loses a race on SQLite. Waiting longer would not
 _QUICK_TRIES = 40
 _MAY_HAVE_ARRIVED = (502, 504)
 _MAINTENANCE = "prefect-maintenance"
+_HEALTH = "/health"
+_NO_SUCH_SUBJECT = re.compile(
+    r'\{\s*"(detail|exception_message)":\s*'
+    r'"(flow|task|artifact|deployment|concurrency|variable|automation|work)[^"]* not found',
+    re.IGNORECASE,
+)
 
 
 _is_sending: ContextVar[bool] = ContextVar("toolsched channel", default=False)
@@ -187,13 +195,11 @@ class Channel:
 
     async def _hello(self) -> None:
         try:
-            answer = await self._insist(_HttpRequest("GET", "/health"), is_probe=True)
+            await self._insist(_HttpRequest("GET", _HEALTH), is_probe=True)
         except Unreachable as error:
             self.fault = str(error)
         else:
-            # But for this, the first real request says what is wrong.
-            is_astray = answer.status_code == HTTPStatus.NOT_FOUND and "/api" not in self._address
-            self.fault = self._no_api if is_astray else None
+            self.fault = None  # if it refused, the first real request says what is wrong
         self._probed_at = time.monotonic()
 
     async def _insist(self, message: _HttpRequest, *, is_probe: bool = False) -> httpx.Response:
@@ -234,10 +240,7 @@ class Channel:
     async def _try(self, message: _HttpRequest) -> httpx.Response | _Setback:
         asked_at = time.monotonic()
         try:
-            response = await self._send(message.method, message.path, message.body)
-            if _is_stale_token(response):  # the client has dropped it, and now fetches another
-                response = await self._send(message.method, message.path, message.body)
-            setback = self._setback(response, message.shape)
+            response, setback = await self._exchange(message)
         except (JSONDecodeError, ValidationError):  # of a CSRF token, before the request was sent
             setback = _Setback(self._no_api, is_silence=True)
         except httpx.RequestError as error:
@@ -253,6 +256,19 @@ class Channel:
         if not setback:
             self.queue.succeeded()
         return setback or response
+
+    async def _exchange(self, message: _HttpRequest) -> tuple[httpx.Response, _Setback | None]:
+        send = partial(self._send, message.method, message.path, message.body)
+        response = await send()
+        if _is_stale_token(response):  # the client has dropped it, and now fetches another
+            response = await send()
+        if response.status_code == HTTPStatus.NOT_FOUND and not is_missing(response):
+            # Either the server lacks this one route, or a proxy answers while the server is away.
+            health = response if message.path == _HEALTH else await self._send("GET", _HEALTH, None)
+            if not health.is_success or _is_nonsense(health, None):
+                return response, _Setback(self._no_api, is_silence=True)
+            response = await send()  # it may have come back just now
+        return response, self._setback(response, message.shape)
 
     async def _send(self, method: Any, path: Any, body: Any) -> httpx.Response:
         _is_sending.set(True)
@@ -294,6 +310,12 @@ class Channel:
     def _said(self, response: httpx.Response) -> str:
         why = f"{response.status_code} {label(response.text, 200)}"
         return f"the Prefect server at {self._address} said {why}"
+
+
+def is_missing(response: httpx.Response) -> bool:
+    """Whether Prefect itself says that it does not have what the request is about."""
+    is_404 = response.status_code == HTTPStatus.NOT_FOUND
+    return is_404 and bool(_NO_SUCH_SUBJECT.match(response.text))
 
 
 def _is_stale_token(response: httpx.Response) -> bool:

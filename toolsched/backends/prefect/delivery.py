@@ -18,7 +18,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from toolsched.backends.prefect.channel import Channel, Unreachable
+from toolsched.backends.prefect.channel import Channel, Unreachable, is_missing
 from toolsched.backends.prefect.internals import events
 from toolsched.backends.prefect.parcel import Json, Parcel
 from toolsched.backends.prefect.request_queue import Priority
@@ -147,10 +147,17 @@ class Delivery:
         await self._ask("POST", "/artifacts/", fields | {"flow_run_id": flow_run_id})
 
     async def _send_bulk(self, path: str, items: list[_Item]) -> None:
+        """A bulk that is refused is sent again in halves, so that only the bad records stay."""
+        earlier = self.refusal
         with self._past_refusal():
             await self._ask("POST", path, [record for _, _, record in items])
             for place, key, _ in items:
                 del place[key]
+            return
+        if half := len(items) // 2:
+            self.refusal = earlier
+            await self._send_bulk(path, items[:half])
+            await self._send_bulk(path, items[half:])
 
     async def _keep_pace(self, items: list[_Item]) -> None:
         """Wait while the server is so far behind that it would drop events."""
@@ -170,6 +177,8 @@ class Delivery:
         answer = await self._channel.request(
             method, path, body, priority=Priority.RECORD, expect=_SETTLED
         )
+        if answer.status_code == HTTPStatus.NOT_FOUND and not is_missing(answer):
+            raise ServerError(f"the Prefect server, or a proxy before it, has no route {path}")
         self.progress += 1
         return answer.is_success
 

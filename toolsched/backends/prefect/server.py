@@ -43,7 +43,7 @@ from toolsched.backends.prefect.quota import Quota
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.watch import Watch
 from toolsched.core.errors import ServerError
-from toolsched.localserver import control, credentials
+from toolsched.localserver import control, credentials, proxies
 from toolsched.settings import Settings
 from toolsched.threads import (
     block_on,
@@ -80,6 +80,10 @@ class Server:
         self.api_url = api_url
         self.address = _public(api_url)
         self._is_local = is_local
+        is_ours = bool(token) or control.was_at(home, api_url)
+        self._is_running = partial(control.is_at, home, api_url) if is_ours else None
+        if is_ours:
+            proxies.bypass(api_url)
         self._profile = get_settings_context().profile
         self._task_settings = get_current_settings()
         self._auth_string = token and credentials.auth_string(token)
@@ -103,13 +107,12 @@ class Server:
         self._context = contextvars.Context()
         self._context.run(SettingsContext(profile=self._profile, settings=settings).__enter__)
         hooks = {"response": [drop_failed_connection]}
-        client = self._context.run(
-            clients.new_client, PrefectClient, api_url, timeout=TIMEOUT, event_hooks=hooks
-        )
+        new_client = partial(clients.new_client, PrefectClient, api_url, self._is_running)
+        client = self._context.run(new_client, timeout=TIMEOUT, event_hooks=hooks)
         self.channel = Channel(client, self.address)
         delivery = Delivery(self.channel, self._create_own_flow_run, self.run_url)
         # The local server keeps its database when its port changes.
-        which = "local" if token else hashlib.sha256(self.address.encode()).hexdigest()[:16]
+        which = "local" if is_ours else hashlib.sha256(self.address.encode()).hexdigest()[:16]
         unsent = spool.Spool(home / "outbox" / spool.VERSION / which)
         self.outbox = Outbox(self.address, delivery, unsent, self.check, self.start)
         self.watch = Watch(self.channel, self.start)
@@ -145,20 +148,20 @@ class Server:
     def sync_client(self) -> SyncPrefectClient:
         """For tools that use Prefect themselves."""
         with self.as_current():
-            return clients.new_client(SyncPrefectClient, self.api_url)
+            return clients.new_client(SyncPrefectClient, self.api_url, self._is_running)
 
     async def task_client(self) -> PrefectClient:
         """The one that all tasks on this event loop share."""
         if not (client := self._task_clients.get(loop := asyncio.get_running_loop())):
             with self.as_current():
-                client = await clients.open_task_client(self.api_url)
+                client = await clients.open_task_client(self.api_url, self._is_running)
             live = {each: kept for each, kept in self._task_clients.items() if not each.is_closed()}
             self._task_clients = live | {loop: client}
         return client
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        """Run work that uses the channel, on the channel's loop."""
-        return run_in_background(work, self._context)
+        """Run work that uses the channel, on the channel's loop. The outbox warns of outages."""
+        return run_in_background(work, self._context, expected=(Unreachable,))
 
     def ask(self, method: str, path: str, body: Any = None, **options: Any) -> httpx.Response:
         """One request from sync code, as `Channel.request` makes it."""
@@ -314,14 +317,25 @@ class Server:
         wait([keeper.release() for keeper in keepers], _EXIT_SECONDS)
 
     def wind_up(self) -> None:
-        """The process is ending. Slots go last, as a tool's thread may write until the end."""
+        """The process is ending. Slots go last, as a tool's thread may write until the end.
+
+        A child of `multiprocessing` gets here before it waits for its threads. Slots that are in
+        use then stay held, and are reclaimed like those of any process that has died.
+        """
         wait(self.storing.copy(), _STALLED_SECONDS)
         self.stopping.cancel()
         if time.monotonic() - self._gave_up_at > _STALLED_SECONDS:  # as `close` may just have
             self.wait_for_records()
         with self._lock:
             keepers = [] if self.channel.fault else list(self._keepers.values())
-        wait([self.outbox.stop(), *(keeper.abandon() for keeper in keepers)], _EXIT_SECONDS)
+        give_back = LeaseKeeper.release if _threads_go_on() else LeaseKeeper.abandon
+        wait([self.outbox.stop(), *map(give_back, keepers)], _EXIT_SECONDS)
+
+
+def _threads_go_on() -> bool:
+    """Whether the process has yet to wait for a thread before it ends."""
+    others = set(threading.enumerate()) - {threading.main_thread()}
+    return not all(thread.daemon for thread in others)
 
 
 def _numbers(version: str) -> tuple[int, ...]:

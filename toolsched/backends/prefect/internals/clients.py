@@ -1,7 +1,8 @@
 """Prefect's API clients, made cheaply and shared where Prefect would make one for each task."""
 
 import ssl
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import httpx
@@ -11,9 +12,21 @@ from prefect.settings import get_current_settings
 
 _Client = TypeVar("_Client", PrefectClient, SyncPrefectClient)
 
+IsRunning = Callable[[], bool]
 
-def new_client(kind: type[_Client], api_url: str, **httpx_settings: Any) -> _Client:
-    """As `get_client` makes it, but sharing the SSL context, which saves 40 ms of CPU."""
+
+def new_client(
+    kind: type[_Client], api_url: str, is_running: IsRunning | None, **httpx_settings: Any
+) -> _Client:
+    """As `get_client` makes it, but sharing the SSL context, which saves 40 ms of CPU.
+
+    `is_running` is given for the local server. Its client uses no proxy, and sends nothing while
+    the server is stopped, as any program may have the port then.
+    """
+    if is_running:
+        hook = _refuse_if_stopped if kind is SyncPrefectClient else _arefuse_if_stopped
+        hooks = httpx_settings.get("event_hooks", {}) | {"request": [partial(hook, is_running)]}
+        httpx_settings |= {"trust_env": False, "event_hooks": hooks}
     api = get_current_settings().api
     verify = _ssl_context(api.tls_insecure_skip_verify, api.ssl_cert_file)
     return kind(
@@ -24,15 +37,25 @@ def new_client(kind: type[_Client], api_url: str, **httpx_settings: Any) -> _Cli
     )
 
 
-async def open_task_client(api_url: str) -> PrefectClient:
+async def open_task_client(api_url: str, is_running: IsRunning | None) -> PrefectClient:
     """A client for this loop's tasks. It keeps no connection, and so needs no closing."""
     limits = httpx.Limits(max_keepalive_connections=0)
-    return await new_client(PrefectClient, api_url, limits=limits).__aenter__()
+    return await new_client(PrefectClient, api_url, is_running, limits=limits).__aenter__()
 
 
 def using(client: PrefectClient) -> AsyncClientContext:
     """Within this, the engine and tools get `client`, where each would otherwise make one."""
     return AsyncClientContext.model_construct(client=client)
+
+
+def _refuse_if_stopped(is_running: IsRunning, request: httpx.Request) -> None:
+    if not is_running():
+        why = "toolsched's local server had this address, and has stopped"
+        raise httpx.ConnectError(why, request=request)
+
+
+async def _arefuse_if_stopped(is_running: IsRunning, request: httpx.Request) -> None:
+    _refuse_if_stopped(is_running, request)
 
 
 @cache
