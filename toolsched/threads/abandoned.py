@@ -8,6 +8,7 @@ task's hold the subprocess, and a worker thread's hold its future and the contex
 import asyncio
 import inspect
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -50,6 +51,12 @@ class AbandonedWork:
     def _outwait(self, work: set[asyncio.Future[Any]]) -> None:
         while work & _work_in_threads().keys() or not all(map(has_ended, self._processes)):
             time.sleep(_POLL_SECONDS)
+
+
+def threads_delay_exit() -> bool:
+    """Whether the process would wait for a thread. It waits for a pool's, even for a daemon."""
+    others = set(threading.enumerate()) - {threading.main_thread()}
+    return not all(thread.daemon for thread in others) or bool(_work_in_threads())
 
 
 def _awaited_processes(task: asyncio.Task[Any]) -> Iterator[int]:

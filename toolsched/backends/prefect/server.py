@@ -52,6 +52,7 @@ from toolsched.threads import (
     single_flight,
     wait_done,
 )
+from toolsched.threads.abandoned import threads_delay_exit
 from toolsched.threads.unfinished import Unfinished
 
 T = TypeVar("T")
@@ -328,14 +329,8 @@ class Server:
             self.wait_for_records()
         with self._lock:
             keepers = [] if self.channel.fault else list(self._keepers.values())
-        give_back = LeaseKeeper.release if _threads_go_on() else LeaseKeeper.abandon
+        give_back = LeaseKeeper.release if threads_delay_exit() else LeaseKeeper.abandon
         wait([self.outbox.stop(), *map(give_back, keepers)], _EXIT_SECONDS)
-
-
-def _threads_go_on() -> bool:
-    """Whether the process has yet to wait for a thread before it ends."""
-    others = set(threading.enumerate()) - {threading.main_thread()}
-    return not all(thread.daemon for thread in others)
 
 
 def _numbers(version: str) -> tuple[int, ...]:
