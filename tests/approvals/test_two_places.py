@@ -143,18 +143,18 @@ def test_with_the_server_down_the_store_takes_an_answer(till, api):
 
 async def test_waiting_calls_share_one_request_a_look(till, api, monkeypatch):
     cancel, asked, looks = threading.Event(), [], threading.Semaphore(0)
-    scheduler, ask = till.scheduler(), Server.ask
+    scheduler, ask = till.scheduler(), Server.list_all
 
-    def counted(self, method, path, body=None, **options):
+    def counted(self, path, body):
         asked.append(len(body["flow_runs"]["idempotency_key"]["any_"]))
         looks.release()
-        return ask(self, method, path, body, **options)
+        return ask(self, path, body)
 
     batch = [{"id": n, "name": "refund", "hints": {"read_only": True}} for n in range(10)]
     running = asyncio.create_task(scheduler.aexecute(batch, cancel=cancel))
     await till.asked(10)
     with monkeypatch.context() as patch:
-        patch.setattr(Server, "ask", counted)
+        patch.setattr(Server, "list_all", counted)
         for _ in range(2):
             await asyncio.to_thread(looks.acquire)
     cancel.set()

@@ -117,7 +117,7 @@ class Reach(NamedTuple):
 
 EVERYTHING = Reach.of(NAMED, ROOT)
 ALL_BUT_NAMED = Reach.of(ROOT)
-READS_ALL, WRITES_ALL = EVERYTHING
+WRITES_ALL = EVERYTHING.write
 
 
 def show(key: Key) -> str:

@@ -53,7 +53,7 @@ async def run_gateway(
 def _import_prefect() -> None:
     """Import it in an empty folder, as it reads the current one before it can be told not to."""
     with tempfile.TemporaryDirectory() as empty, chdir(empty):
-        from toolsched.backends.prefect.folder_settings import ignore_current_folder
+        from toolsched.backends.prefect.internals.folder_settings import ignore_current_folder
 
         ignore_current_folder()
 

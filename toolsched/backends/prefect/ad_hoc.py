@@ -6,10 +6,9 @@ from http import HTTPStatus
 
 from prefect import Flow
 
-from toolsched.backends.prefect.channel import Channel, Unreachable
+from toolsched.backends.prefect.channel import Channel
 from toolsched.backends.prefect.liveness import automate, ensure_automation
 from toolsched.backends.prefect.request_queue import Priority
-from toolsched.core.errors import ServerError
 
 logger = logging.getLogger("toolsched")
 
@@ -64,9 +63,5 @@ async def _refuse_retries(channel: Channel, flow: str) -> None:
         "message": "Nothing ran again. Only the program that made these calls can send them again.",
     }
     name = "toolsched: end a retry that no worker will take"
-    try:
-        await automate(channel, flow, {"name": name, "trigger": trigger, "actions": [action]})
-    except Unreachable:
-        raise
-    except ServerError as error:
-        logger.warning("A run that is retried in the Prefect UI will stay AwaitingRetry: %s", error)
+    warning = "A run that is retried in the Prefect UI will stay AwaitingRetry"
+    await automate(channel, flow, {"name": name, "trigger": trigger, "actions": [action]}, warning)

@@ -11,15 +11,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from itertools import count, islice
+from itertools import islice
 from typing import Any, get_args
 
 from toolsched.backends.prefect import tags
-from toolsched.backends.prefect.liveness import automate, logger
+from toolsched.backends.prefect.liveness import automate
 from toolsched.backends.prefect.markdown import fence
 from toolsched.backends.prefect.server import Server
 from toolsched.core.approvals import Approval, as_text
-from toolsched.core.errors import ServerError, StoreError
+from toolsched.core.errors import StoreError
 from toolsched.localserver.control import viewer_url
 from toolsched.settings import Settings
 from toolsched.spill import locators
@@ -31,7 +31,6 @@ from toolsched.values.text import label, printable_json, size_text
 
 _FLOW = "toolsched-approval"
 _KEYS = {key: f"approval-{key}" for key in ("description", "schema", "response")}
-_PAGE = 200
 _UNTAKEN_SECONDS = 30  # a process that waits takes an answer within a few
 _MOST_IN_NAME = 4
 _COLUMNS = 62  # the dialog is narrow, and would hide the rest of a line
@@ -159,23 +158,17 @@ class PausedRuns:
 
     async def _end_untaken_forms(self, flow_id: str) -> dict[str, Any]:
         flow = f"prefect.flow.{flow_id}"
-        try:
-            await automate(self.server.channel, flow, _automation(flow))
-        except ServerError as error:
-            logger.warning("An answered form will stay Running until its batch resumes: %s", error)
+        warning = "An answered form will stay Running until its batch resumes"
+        await automate(self.server.channel, flow, _automation(flow), warning)
         return {}
 
     def _forms(self, which: dict[str, Any]) -> Iterator[Form]:
-        body = {"flows": {"name": {"any_": [_FLOW]}}, "flow_runs": which, "limit": _PAGE}
-        for offset in count(0, _PAGE):
-            runs = self.server.ask("POST", "/flow_runs/filter", body | {"offset": offset}).json()
-            for run in runs:
-                with suppress(KeyError, TypeError, ValueError):  # a run that is not of our making
-                    question = Question.model_validate(json.loads(run["parameters"]["question"]))
-                    if question.approval.id == run["idempotency_key"]:
-                        yield self._form(run, question)
-            if len(runs) < _PAGE:
-                return
+        body = {"flows": {"name": {"any_": [_FLOW]}}, "flow_runs": which}
+        for run in self.server.start(self.server.list_all("/flow_runs/filter", body)).result():
+            with suppress(KeyError, TypeError, ValueError):  # a run that is not of our making
+                question = Question.model_validate(json.loads(run["parameters"]["question"]))
+                if question.approval.id == run["idempotency_key"]:
+                    yield self._form(run, question)
 
     def _form(self, run: dict[str, Any], question: Question) -> Form:
         approval = question.approval.model_copy(update={"url": self.server.run_url(run["id"])})

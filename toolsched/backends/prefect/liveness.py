@@ -4,13 +4,14 @@ The clock starts with the server's own Running event, so a short run sends no he
 """
 
 import logging
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 from uuid import uuid4
 
-from toolsched.backends.prefect.channel import Channel, Unreachable
+from toolsched.backends.prefect.channel import Channel
+from toolsched.backends.prefect.delivery import past_refusal
 from toolsched.backends.prefect.request_queue import Priority
-from toolsched.core.errors import ServerError
 from toolsched.runlog.log import now
 
 logger = logging.getLogger("toolsched")
@@ -39,18 +40,17 @@ def heartbeat(flow_run_id: str, deployment_id: str) -> dict[str, Any]:
 
 
 async def ensure_automation(channel: Channel, deployment_id: str) -> None:
-    """Give a deployment its automation. A server that refuses it costs only a warning."""
+    """Give a deployment its automation."""
     owner = _deployment(deployment_id)["prefect.resource.id"]
-    try:
-        await automate(channel, owner, _automation(deployment_id))
-    except Unreachable:
-        raise
-    except ServerError as error:
-        logger.warning("A run whose process dies will stay Running in the Prefect UI: %s", error)
+    warning = "A run whose process dies will stay Running in the Prefect UI"
+    await automate(channel, owner, _automation(deployment_id), warning)
 
 
-async def automate(channel: Channel, owner: str, automation: dict[str, Any]) -> None:
-    """One of that name which the owner has is left as it is, also if it is switched off."""
+async def automate(channel: Channel, owner: str, automation: dict[str, Any], warning: str) -> None:
+    """Make an automation, or log `warning` if the server refuses it.
+
+    One of that name which the owner has is left as it is, also if it is switched off.
+    """
 
     async def ask(method: str, path: str, body: Any = None, **options: Any) -> Any:
         path = f"/automations/{path}"
@@ -60,10 +60,11 @@ async def automate(channel: Channel, owner: str, automation: dict[str, Any]) -> 
         found = (await ask("GET", f"related-to/{owner}")).json()
         return sorted(each["id"] for each in found if each["name"] == automation["name"])
 
-    if not await existing():
-        await ask("POST", "", automation | {"owner_resource": owner})
-        for twin in (await existing())[1:]:  # of a process that started at the same moment
-            await ask("DELETE", twin, expect=[HTTPStatus.NOT_FOUND])
+    with past_refusal(partial(logger.warning, "%s: %s", warning)):
+        if not await existing():
+            await ask("POST", "", automation | {"owner_resource": owner})
+            for twin in (await existing())[1:]:  # of a process that started at the same moment
+                await ask("DELETE", twin, expect=[HTTPStatus.NOT_FOUND])
 
 
 def _automation(deployment_id: str) -> dict[str, Any]:

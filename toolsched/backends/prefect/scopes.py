@@ -2,13 +2,11 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator
 from typing import Any
 
 from pydantic import BaseModel
 
 from toolsched.backends.prefect.limits import TAGGED, ServerLimit, parse_name, tag
-from toolsched.backends.prefect.request_queue import Priority
 from toolsched.backends.prefect.server import Server
 from toolsched.core.leases import Kind
 
@@ -36,7 +34,7 @@ Scopes = dict[str, dict[Kind, ServerLimit]]
 
 async def all_scopes(server: Server) -> Scopes:
     scopes: Scopes = defaultdict(dict)
-    async for each in _pages(server, "/v2/concurrency_limits/filter", {}):
+    for each in await server.list_all("/v2/concurrency_limits/filter", {}):
         if parsed := parse_name(each["name"]):
             scopes[parsed[0]][parsed[1]] = ServerLimit.model_validate(each)
     return dict(sorted(scopes.items()))
@@ -62,7 +60,7 @@ async def _look(server: Server, scope: str) -> Holders:
         askers += map(str, await server.limits.holders(scope, kind))
         each = tag(scope, exclusive=kind == "exclusive")
         running = {"task_runs": _RUNNING | {"tags": {"all_": [each]}}, "flow_runs": _OPEN}
-        async for task in _pages(server, "/task_runs/filter", running):
+        for task in await server.list_all("/task_runs/filter", running):
             calls[task["flow_run_id"]].append(task["name"])
     if not askers:
         return Holders()
@@ -79,17 +77,6 @@ async def _look(server: Server, scope: str) -> Holders:
             url=server.run_url(run["id"]),
             calls=sorted(calls[run["id"]]),
         )
-        async for run in _pages(server, "/flow_runs/filter", which)
+        for run in await server.list_all("/flow_runs/filter", which)
     ]
     return Holders(leases=len(askers), runs=runs)
-
-
-async def _pages(server: Server, path: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
-    """The size of a page is the server's to choose."""
-    offset, ask = 0, server.channel.request
-    while page := (
-        await ask("POST", path, body | {"offset": offset}, priority=Priority.START)
-    ).json():
-        offset += len(page)
-        for each in page:
-            yield each

@@ -38,6 +38,7 @@ from toolsched.backends.prefect.internals import clients
 from toolsched.backends.prefect.keeper import LeaseKeeper
 from toolsched.backends.prefect.limits import ScopeLimits
 from toolsched.backends.prefect.outbox import Outbox
+from toolsched.backends.prefect.parcel import Json
 from toolsched.backends.prefect.poller import LimitPoller
 from toolsched.backends.prefect.quota import Quota
 from toolsched.backends.prefect.request_queue import Priority
@@ -68,8 +69,7 @@ _REGISTER_SECONDS = 600  # an operator may delete what was registered
 _OLDEST = "3.9.8"
 _WITHOUT_V1 = (3, 10)  # until then, the current UI is under /v2
 
-_Fields = dict[str, Any]
-_Prepare = Callable[[str], Awaitable[_Fields]]
+_Prepare = Callable[[str], Awaitable[Json]]
 
 
 class Server:
@@ -126,7 +126,7 @@ class Server:
         self._poller = LimitPoller(self.limits)
         self._lock = threading.Lock()
         self._keepers: WeakValueDictionary[str, LeaseKeeper] = WeakValueDictionary()
-        self._flows: dict[str, tuple[float, asyncio.Task[_Fields]]] = {}
+        self._flows: dict[str, tuple[float, asyncio.Task[Json]]] = {}
         self._task_clients: dict[asyncio.AbstractEventLoop, PrefectClient] = {}
         self._greeting: tuple[float, Future[None]] | None = None
         self._checking = asyncio.Lock()
@@ -168,6 +168,14 @@ class Server:
         """One request from sync code, as `Channel.request` makes it."""
         request = self.channel.request(method, path, body, priority=Priority.START, **options)
         return self.start(request).result()
+
+    async def list_all(self, path: str, body: Json) -> list[Json]:
+        """On the channel's loop. All that a filter finds, in pages of the server's own size."""
+        found: list[Json] = []
+        ask = partial(self.channel.request, "POST", path, priority=Priority.START)
+        while page := (await ask(body | {"offset": len(found)})).json():
+            found += page
+        return found
 
     def keeper(self, scope: str) -> LeaseKeeper:
         with self._lock:
@@ -257,10 +265,10 @@ class Server:
     async def create_flow_run(
         self,
         flow: str,
-        fields: _Fields,
+        fields: Json,
         prepare: _Prepare | None = None,
         priority: Priority = Priority.START,
-    ) -> _Fields:
+    ) -> Json:
         """On the channel's loop. `fields` needs an `idempotency_key`, as this may ask twice.
 
         Whenever the flow is registered, `prepare` gets its id and gives more fields for its runs.
@@ -274,14 +282,14 @@ class Server:
             answer = await ask(fields | await self._register(flow, prepare))
         return dict(answer.json())
 
-    async def _create_own_flow_run(self, fields: _Fields, priority: Priority) -> _Fields:
+    async def _create_own_flow_run(self, fields: Json, priority: Priority) -> Json:
         flow, prepare = ad_hoc.FLOW.name, partial(ad_hoc.ensure_deployment, self.channel)
         return await self.create_flow_run(flow, fields, prepare, priority) | {"flow_name": flow}
 
-    async def _register(self, flow: str, prepare: _Prepare | None) -> _Fields:
+    async def _register(self, flow: str, prepare: _Prepare | None) -> Json:
         """The fields that every run of the flow has. Those who ask together share the requests."""
 
-        async def register() -> _Fields:
+        async def register() -> Json:
             try:
                 made = await self.channel.request(
                     "POST", "/flows/", {"name": flow}, priority=Priority.START

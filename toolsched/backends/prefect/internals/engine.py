@@ -21,7 +21,8 @@ from prefect.task_engine import AsyncTaskRunEngine
 from prefect.telemetry.run_telemetry import RunTelemetry
 from pydantic import BaseModel, PrivateAttr
 
-from toolsched.backends.prefect.internals.events import Json, state_event
+from toolsched.backends.prefect.internals.events import state_event
+from toolsched.backends.prefect.parcel import Json
 
 Emit = Callable[[UUID, Callable[[], Json]], None]
 """Takes a task run's id, and what makes the event of its latest state."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from prefect.client.schemas.objects import State, TaskRun
 
-Json = dict[str, Any]
+from toolsched.backends.prefect.parcel import Json
 
 QUEUE_LENGTH = 10_000
 """The server answers at once and records later. It drops the events that do not fit its queue."""
