@@ -93,11 +93,14 @@ def test_a_token_that_has_expired_is_refreshed_before_it_is_sent(server, config,
 @pytest.mark.parametrize("path", ["/mcp", "/sse"])
 def test_a_rejected_token_is_refreshed_once_and_each_call_runs_once(server, config, sign_in, path):
     sign_in(config(path))
+    earlier = set(threading.enumerate())
     with Scheduler([], mcp=config(path)) as scheduler:
         server.access.clear()
         assert values(scheduler.execute(calls(*["crm__read"] * 5, "crm__write"))) == ["done"] * 6
     assert (len(server.grants), server.seen.count("tools/call")) == (2, 6)
-    eventually(lambda: not any("AnyIO" in each.name for each in threading.enumerate()), timeout=5)
+    eventually(
+        lambda: not any("AnyIO" in each.name for each in set(threading.enumerate()) - earlier)
+    )
 
 
 def test_two_schedulers_share_a_refresh_token_that_rotates(server, config, sign_in):
