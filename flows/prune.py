@@ -1,4 +1,4 @@
-"""Removes old spills, resume records and run logs."""
+"""Removes old spills, turns' records and run logs."""
 
 from toolsched.deploy import prune
 

@@ -27,7 +27,7 @@ def cat(locator: str, /) -> None:
 
 
 def prune(*, older_than: str, dry_run: Flag = False) -> None:
-    """Remove old spills, resume records and run logs, and the unedited limits of idle scopes.
+    """Remove old spills, turns' records and run logs, and the unedited limits of idle scopes.
 
     Args:
         older_than: A number and a unit of s, m, h, d or w, such as `7d`.

@@ -54,7 +54,7 @@ def run_batch(
 
 @deployable
 def prune(older_than: str = "7d") -> FlowEnding:
-    """Remove old spills, resume records and run logs, and the unedited limits of idle scopes.
+    """Remove old spills, turns' records and run logs, and the unedited limits of idle scopes.
 
     Args:
         older_than: A number and a unit of s, m, h, d or w, for example `12h` or `30d`.

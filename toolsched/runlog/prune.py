@@ -1,4 +1,4 @@
-"""Expires spills, resume records and run logs. Files that toolsched did not name are left."""
+"""Expires spills, turns' records and run logs. Files that toolsched did not name are left."""
 
 import re
 from collections import defaultdict
