@@ -212,9 +212,9 @@ async def test_submitted_calls_wait_and_each_can_be_cancelled_alone(till, backen
         first, second = map(run.submit, calls(("refund", {"amount": 1}), ("refund", {"amount": 2})))
         (approval,) = await till.asked()
         first.cancel()
-        while (latest := (await till.asked())[-1]) == approval:
+        while approval in (still_open := await till.asked()):  # both may be open for a moment
             pass
-        assert [each.id for each in till.open()] == [latest.id]
+        (latest,) = still_open
         scheduler.approve(latest.id)
         assert (await second).status == "ok"
     assert till.ran == [2]
