@@ -1,5 +1,6 @@
 """The spool and the requests that its parcels become, with no server."""
 
+import asyncio
 import json
 import math
 import time
@@ -10,6 +11,7 @@ import pytest
 from toolsched import ServerError
 from toolsched.backends.prefect.channel import Unreachable
 from toolsched.backends.prefect.delivery import Delivery
+from toolsched.backends.prefect.outbox import Outbox
 from toolsched.backends.prefect.parcel import Parcel
 from toolsched.backends.prefect.spool import Spool
 from toolsched.runlog.log import LogWriter, link_flow_run, now
@@ -108,6 +110,22 @@ def test_each_file_has_one_sender_and_none_while_it_is_written(tmp_path):
         assert taken(second) == []
     assert parcel.lines == {"a": {"message": "ended"}}
     assert taken(second) == [] and not file.exists()
+
+
+async def test_a_flush_waits_for_another_process_that_sends_its_records(tmp_path):
+    ours, theirs, is_checked = Spool(tmp_path), Spool(tmp_path), asyncio.Event()
+
+    async def check():
+        is_checked.set()
+
+    ours.add(turn("a"))
+    outbox = Outbox("the server", Recording().delivery, ours, check, asyncio.ensure_future)
+    with theirs.take(ours.due(time.time())[0]):
+        outbox.resume()
+        flushed = outbox.flush()
+        await is_checked.wait()
+        assert not flushed.done()
+    await asyncio.wrap_future(flushed)
 
 
 def test_a_damaged_or_unfinished_line_costs_no_other(tmp_path, caplog):

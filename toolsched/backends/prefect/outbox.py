@@ -37,6 +37,8 @@ _STAY_SECONDS = 60  # the sender ends if nothing is due sooner, and returns with
 _REFUSED_SECONDS = 24 * 3600  # how long a record that the server refuses is offered again
 _RUSH = 10  # runs that are busy within one packing
 _RUSH_SECONDS = 5  # how long records wait for a rush to pass
+_OTHER_SENDER_SECONDS = 9  # how long a flush waits for another process that sends our records
+_POLL_SECONDS = 0.05
 _OPEN_SECONDS = 5
 _MOST_OPENING = 3
 _FETCH_SECONDS = 15
@@ -296,7 +298,7 @@ class Outbox:
             flushed, self._flushed = self._flushed, new_future()
         try:
             self._pack(everything=is_hurried)
-            is_done = await self._send_due()
+            is_done = await self._send_due(is_awaited=is_hurried)
             with self._lock:
                 is_done &= self._spool.next_due > time.time() + _STAY_SECONDS
                 is_wanted = self._unpacked or self._unmade or self._corrections
@@ -305,13 +307,13 @@ class Outbox:
         finally:
             flushed.set_result(None)
 
-    async def _send_due(self) -> bool:
+    async def _send_due(self, *, is_awaited: bool) -> bool:
         """Whether the server was there to the end."""
         try:
             await self._check()
             self.is_away = False
             await self._send_corrections()
-            for source in self._spool.due(time.time()):
+            for source in (sources := self._spool.due(time.time())):
                 with self._spool.take(source) as parcels:
                     await self._send(parcels)
                 await self._send_corrections()
@@ -320,6 +322,9 @@ class Outbox:
             if unsure := self._delivery.unsure():
                 self._spool.add(unsure)
             return False
+        deadline = time.monotonic() + _OTHER_SENDER_SECONDS
+        while is_awaited and self._spool.has_own_among(sources) and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
         return True
 
     async def _send(self, parcels: list[Parcel]) -> None:

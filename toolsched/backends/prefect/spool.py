@@ -40,6 +40,7 @@ class Spool:
         self.next_due = math.inf  # of what this process has put here, and `due` has not listed
         self._lock = threading.Lock()
         self._file: BinaryIO | None = None
+        self._own: set[Path] = set()  # the files that this process has written
         self._in_memory: deque[io.BytesIO] = deque(maxlen=_MEMORY_FILES)
 
     def add(self, parcel: Parcel) -> None:
@@ -72,6 +73,7 @@ class Spool:
             self._close()
             self.next_due = self.next_due if self.next_due > by else math.inf
             paths = sorted(self.folder.glob("*.jsonl")) if os.access(self.folder, os.X_OK) else []
+            self._own.intersection_update(paths)
             return [*(path for path in paths if path.name <= _name(by, "~")), *self._in_memory]
 
     @contextmanager
@@ -96,11 +98,20 @@ class Spool:
                 stack.callback(source.unlink, missing_ok=True)
             yield parcels
 
+    def has_own_among(self, sources: Iterable[Path | io.BytesIO]) -> bool:
+        """Whether any of them is a file of this process that is still unsent."""
+        for path in self._own.intersection(sources):
+            with suppress(OSError):
+                if path.stat().st_size:
+                    return True
+        return False
+
     def _create(self, due: float) -> BinaryIO:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = self.folder / _name(due, secrets.token_hex(4))
         file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", 0)
         _lock(file)
+        self._own.add(path)
         return file
 
     def _keep_in_memory(self, text: bytes) -> io.BytesIO:
