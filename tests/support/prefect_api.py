@@ -112,8 +112,14 @@ class Backend:
         return not self.api or self.api.get(path).status_code == 404
 
     def shows(self, run_id, **fields):
-        run = self.api and self.api.flow_run(run_id)
-        return not run or fields.items() <= (run["state"] | run).items()
+        """Records may trail, and the message of a late run ends with its true times."""
+
+        def is_shown():
+            run = self.api.flow_run(run_id)
+            message = (run["state"]["message"] or "").partition(". Began at ")[0]
+            return fields.items() <= (run["state"] | run | {"message": message}).items()
+
+        return not self.api or eventually(is_shown)
 
 
 class Limits:
