@@ -112,7 +112,8 @@ def test_each_file_has_one_sender_and_none_while_it_is_written(tmp_path):
     assert taken(second) == [] and not file.exists()
 
 
-async def test_a_flush_waits_for_another_process_that_sends_its_records(tmp_path):
+@pytest.mark.parametrize("has_looked", [False, True])
+async def test_a_flush_waits_for_another_process_that_sends_its_records(tmp_path, has_looked):
     ours, theirs, is_checked = Spool(tmp_path), Spool(tmp_path), asyncio.Event()
 
     async def check():
@@ -122,7 +123,11 @@ async def test_a_flush_waits_for_another_process_that_sends_its_records(tmp_path
     outbox = Outbox("the server", Recording().delivery, ours, check, asyncio.ensure_future)
     with theirs.take(ours.due(time.time())[0]):
         outbox.resume()
+        if has_looked:
+            await is_checked.wait()
+            is_checked.clear()
         flushed = outbox.flush()
+        assert not flushed.done()
         await is_checked.wait()
         assert not flushed.done()
     await asyncio.wrap_future(flushed)

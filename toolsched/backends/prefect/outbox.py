@@ -308,7 +308,7 @@ class Outbox:
             flushed.set_result(None)
 
     async def _send_due(self, *, is_awaited: bool) -> bool:
-        """Whether the server was there to the end."""
+        """Whether all is sent. It is not while another process sends records of this one."""
         try:
             await self._check()
             self.is_away = False
@@ -325,7 +325,7 @@ class Outbox:
         deadline = time.monotonic() + _OTHER_SENDER_SECONDS
         while is_awaited and self._spool.has_own_among(sources) and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
-        return True
+        return not self._spool.has_own_among(sources)
 
     async def _send(self, parcels: list[Parcel]) -> None:
         try:
