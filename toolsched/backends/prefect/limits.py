@@ -4,7 +4,6 @@
 """
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime
@@ -14,6 +13,7 @@ from urllib.parse import quote
 from uuid import UUID
 
 import httpx
+from cachetools import LRUCache
 from pydantic import BaseModel, TypeAdapter
 
 from toolsched.backends.prefect.channel import AnswerLost, Channel, Unreachable
@@ -97,7 +97,7 @@ class ScopeLimits:
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self._exists: OrderedDict[str, bool] = OrderedDict()  # as far as known, of those used last
+        self._exists: LRUCache[str, bool] = LRUCache(_MOST_KNOWN)  # as far as is known
         self._leases: dict[str, tuple[str, Kind, UUID]] = {}  # the scope, kind and holder of each
         self._renewing = asyncio.Semaphore(_RENEWALS_AT_ONCE)
 
@@ -112,7 +112,7 @@ class ScopeLimits:
         # Look first, unless the scope is new: the server logs a traceback for a second create.
         if self._exists.get(name, True):
             if found := await self.find(name, priority):
-                self._remember(name)
+                self._exists[name] = True
             if found or kind == "waiting":
                 return usage_of(found, kind)
         if await self._create(scope, kind):
@@ -228,16 +228,10 @@ class ScopeLimits:
     async def _create(self, scope: str, kind: Kind) -> bool:
         body = {"name": limit_name(scope, kind), "limit": DEFAULT_SIZES[kind]}
         answer = await self._ask("POST", f"{LIMITS_PATH}/", body, expect=[HTTPStatus.CONFLICT])
-        self._remember(limit_name(scope, kind))
+        self._exists[limit_name(scope, kind)] = True
         for other in TAGGED if answer.is_success and kind in TAGGED else ():
             self._exists.setdefault(limit_name(scope, other), False)
         return answer.is_success
-
-    def _remember(self, name: str) -> None:
-        self._exists[name] = True
-        self._exists.move_to_end(name)
-        while len(self._exists) > _MOST_KNOWN:
-            self._exists.popitem(last=False)
 
     async def _ask(
         self,
