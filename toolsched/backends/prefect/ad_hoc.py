@@ -6,8 +6,9 @@ from http import HTTPStatus
 
 from prefect import Flow
 
+from toolsched.backends.prefect.automations import Automation
 from toolsched.backends.prefect.channel import Channel
-from toolsched.backends.prefect.liveness import automate, ensure_automation
+from toolsched.backends.prefect.liveness import MARK_CRASHED
 from toolsched.backends.prefect.request_queue import Priority
 
 logger = logging.getLogger("toolsched")
@@ -19,6 +20,17 @@ _DEPLOYMENT = {
         "and Pause. No worker serves this deployment, so do not start or retry a run of it."
     ),
 }
+# With Cancel the UI also offers Retry, after which a run would wait for ever for a worker.
+_REFUSE_RETRIES = Automation(
+    name="toolsched: end a retry that no worker will take",
+    trigger={"posture": "Reactive", "expect": ["prefect.flow-run.AwaitingRetry"]},
+    change={
+        "state": "CANCELLED",
+        "name": "NotRetried",
+        "message": "Nothing ran again. Only the program that made these calls can send them again.",
+    },
+    without_it="A run that is retried in the Prefect UI will stay AwaitingRetry",
+)
 
 
 async def _tool_calls() -> None:
@@ -41,27 +53,6 @@ async def ensure_deployment(channel: Channel, flow_id: str) -> dict[str, str]:
             found.status_code,
         )
         return {}
-    await ensure_automation(channel, found.json()["id"])
-    await _refuse_retries(channel, f"prefect.flow.{flow_id}")
+    await MARK_CRASHED.ensure(channel, "deployment", found.json()["id"])
+    await _REFUSE_RETRIES.ensure(channel, "flow", flow_id)
     return {"deployment_id": found.json()["id"]}
-
-
-async def _refuse_retries(channel: Channel, flow: str) -> None:
-    """With Cancel the UI also offers Retry, after which a run would wait for ever for a worker."""
-    trigger = {
-        "type": "event",
-        "posture": "Reactive",
-        "match": {"prefect.resource.id": "prefect.flow-run.*"},
-        "match_related": {"prefect.resource.id": flow, "prefect.resource.role": "flow"},
-        "for_each": ["prefect.resource.id"],
-        "expect": ["prefect.flow-run.AwaitingRetry"],
-    }
-    action = {
-        "type": "change-flow-run-state",
-        "state": "CANCELLED",
-        "name": "NotRetried",
-        "message": "Nothing ran again. Only the program that made these calls can send them again.",
-    }
-    name = "toolsched: end a retry that no worker will take"
-    warning = "A run that is retried in the Prefect UI will stay AwaitingRetry"
-    await automate(channel, flow, {"name": name, "trigger": trigger, "actions": [action]}, warning)

@@ -15,7 +15,7 @@ from itertools import islice
 from typing import Any, get_args
 
 from toolsched.backends.prefect import tags
-from toolsched.backends.prefect.liveness import automate
+from toolsched.backends.prefect.automations import Automation
 from toolsched.backends.prefect.markdown import fence
 from toolsched.backends.prefect.server import Server
 from toolsched.core.approvals import Approval, as_text
@@ -53,6 +53,25 @@ _SCHEMA = {
         },
     },
 }
+_END_UNTAKEN = Automation(
+    name="toolsched: end an answered form that no process waits for",
+    trigger={
+        "posture": "Proactive",
+        "after": ["prefect.flow-run.Running"],
+        "expect": [f"prefect.flow-run.{each.title()}" for each in get_args(Verdict)],
+        "threshold": 1,
+        "within": _UNTAKEN_SECONDS,
+    },
+    change={
+        "state": "COMPLETED",
+        "name": "Answered",
+        "message": (
+            "The answer is kept, and takes effect when its turn is sent again. The process that "
+            "asked has gone; `toolsched approvals` makes this state Approved or Denied."
+        ),
+    },
+    without_it="An answered form will stay Running until its batch resumes",
+)
 
 
 @dataclass(frozen=True)
@@ -157,9 +176,7 @@ class PausedRuns:
         return "The arguments are cut. `toolsched spill cat` prints the file named under Cut."
 
     async def _end_untaken_forms(self, flow_id: str) -> dict[str, Any]:
-        flow = f"prefect.flow.{flow_id}"
-        warning = "An answered form will stay Running until its batch resumes"
-        await automate(self.server.channel, flow, _automation(flow), warning)
+        await _END_UNTAKEN.ensure(self.server.channel, "flow", flow_id)
         return {}
 
     def _forms(self, which: dict[str, Any]) -> Iterator[Form]:
@@ -174,31 +191,6 @@ class PausedRuns:
         approval = question.approval.model_copy(update={"url": self.server.run_url(run["id"])})
         question = question.model_copy(update={"approval": approval})
         return Form(run["id"], question, is_open=run["state_type"] == "PAUSED")
-
-
-def _automation(flow: str) -> dict[str, Any]:
-    trigger = {
-        "type": "event",
-        "posture": "Proactive",
-        "match": {"prefect.resource.id": "prefect.flow-run.*"},
-        "match_related": {"prefect.resource.id": flow, "prefect.resource.role": "flow"},
-        "for_each": ["prefect.resource.id"],
-        "after": ["prefect.flow-run.Running"],
-        "expect": [f"prefect.flow-run.{each.title()}" for each in get_args(Verdict)],
-        "threshold": 1,
-        "within": _UNTAKEN_SECONDS,
-    }
-    action = {
-        "type": "change-flow-run-state",
-        "state": "COMPLETED",
-        "name": "Answered",
-        "message": (
-            "The answer is kept, and takes effect when its turn is sent again. The process that "
-            "asked has gone; `toolsched approvals` makes this state Approved or Denied."
-        ),
-    }
-    name = "toolsched: end an answered form that no process waits for"
-    return {"name": name, "trigger": trigger, "actions": [action]}
 
 
 def _answer(given: dict[str, Any], response: dict[str, Any]) -> Answer:

@@ -24,7 +24,7 @@ from toolsched.backends.prefect.artifacts import Report
 from toolsched.backends.prefect.deployments import is_deployed
 from toolsched.backends.prefect.forms import PausedRuns
 from toolsched.backends.prefect.internals import engine, flows
-from toolsched.backends.prefect.liveness import DEFERRED, WITH_FAILURES, ensure_automation
+from toolsched.backends.prefect.liveness import DEFERRED, MARK_CRASHED, WITH_FAILURES
 from toolsched.backends.prefect.outbox import RunRecords
 from toolsched.backends.prefect.parcel import Json
 from toolsched.backends.prefect.rates import ServerRate, rate_limit_name
@@ -101,7 +101,8 @@ class OnPrefect:
         if role is _Role.DEPLOYED:
             assert records.flow_run
             flows.ignore_suspension(context)
-            ensuring = ensure_automation(server.channel, records.flow_run["deployment_id"])
+            deployment_id = records.flow_run["deployment_id"]
+            ensuring = MARK_CRASHED.ensure(server.channel, "deployment", deployment_id)
             await wait_done(server.start(ensuring))
         return FlowRecorder(server, self._settings, context, records, labels, scope, role)
 
