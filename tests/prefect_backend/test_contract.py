@@ -4,10 +4,12 @@ If an upgrade of Prefect fails one of these, mend that package before widening t
 """
 
 import inspect
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from uuid import uuid4
 
+import httpx
 import pytest
 from prefect import Task, allow_failure, flow, get_client, get_run_logger, runtime
 from prefect.cache_policies import NO_CACHE
@@ -20,8 +22,9 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Completed, Failed, Suspended
 from prefect.task_engine import AsyncTaskRunEngine, run_task_async
 
+from tests.support.waiting import eventually
 from toolsched.backends.prefect import ad_hoc
-from toolsched.backends.prefect.internals import engine, events, flows, futures
+from toolsched.backends.prefect.internals import engine, events, flows, futures, rest
 
 _VARIES = {"name", "dynamic_key", "expected_start_time", "start_time", "end_time", "total_run_time"}
 
@@ -199,3 +202,56 @@ def test_a_state_of_ours_gives_its_value_and_its_edge_as_a_tasks_does():
     assert futures.upstream_value(failed, allow_failure(failed)) is error
     with pytest.raises(UpstreamTaskError):
         futures.upstream_value(failed, None)
+
+
+def test_the_routes_for_tags_list_revoke_and_reset_the_leases_of_an_ordinary_limit(api, scope):
+    name, first, second = rest.limit_of_tag(scope), uuid4(), uuid4()
+
+    def lease(holder):
+        body = {"names": [name], "slots": 2, "holder": rest.holder(holder)}
+        return api.ask("POST", "/v2/concurrency_limits/increment-with-lease", body)
+
+    def holders():
+        return set(
+            rest.TAG_LIMIT.validate_python(api.ask("GET", rest.tag_path(scope))).active_slots
+        )
+
+    assert lease(first)["limits"] == []
+    api.ask("POST", "/v2/concurrency_limits/", {"name": name, "limit": 4})
+    assert lease(first)["limits"] and lease(second)["limits"]
+    assert holders() == {first, second}
+    for _ in range(2):
+        api.ask("POST", *rest.revocation(scope, first))
+        assert holders() == {second}
+        assert api.ask("GET", f"/v2/concurrency_limits/{name}")["active_slots"] == 2
+    api.ask("POST", f"{rest.tag_path(scope)}/reset", {})
+    assert holders() == set()
+
+
+def test_a_run_that_is_made_paused_keeps_its_first_answer_and_its_first_input(api):
+    keys, flow_id = rest.input_keys("contract"), api.ask("POST", "/flows/", {"name": "form"})["id"]
+    fields = {"flow_id": flow_id, "state": rest.paused_for_input(keys, None)}
+    path = f"/flow_runs/{api.ask('POST', '/flow_runs/', fields)['id']}"
+    schema = {"key": keys["schema"], "value": json.dumps({"type": "object"})}
+    api.ask("POST", f"{path}/input", schema)
+    with pytest.raises(httpx.HTTPStatusError, match="409"):
+        api.ask("POST", f"{path}/input", schema | {"value": "{}"})
+
+    answers = [api.ask("POST", f"{path}/resume", {"run_input": {"n": n}}) for n in (1, 2)]
+    assert [each["status"] == "ACCEPT" for each in answers] == [True, False]
+    assert api.ask("GET", f"{path}/input/{keys['response']}") == {"n": 1}
+
+
+def test_the_event_of_a_limits_creation_has_its_rate(api, scope):
+    body = {"name": scope, "limit": 1, "slot_decay_per_second": 2.5}
+    id_ = api.ask("POST", "/v2/concurrency_limits/", body)["id"]
+    which = {"filter": {"resource": {"id": [f"prefect.concurrency-limit.{id_}"]}}}
+    (event,) = eventually(lambda: api.ask("POST", "/events/filter", which)["events"])
+    assert event["event"] == "prefect.concurrency-limit.created"
+    assert event["payload"]["slot_decay_per_second"] == 2.5
+
+
+def test_a_missing_subject_is_told_from_a_missing_route(api):
+    for kind in ("flow_runs", "task_runs", "artifacts", "deployments", "v2/concurrency_limits"):
+        assert rest.is_missing(api.get(f"/{kind}/{uuid4()}")), kind
+    assert not rest.is_missing(api.get("/no-such-route"))

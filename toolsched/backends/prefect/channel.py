@@ -12,7 +12,6 @@ import asyncio
 import logging
 import math
 import random
-import re
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -30,6 +29,7 @@ import httpx
 from prefect.client.orchestration import PrefectClient
 from pydantic import TypeAdapter, ValidationError
 
+from toolsched.backends.prefect.internals.rest import MAINTENANCE_HEADER, is_missing, is_stale_token
 from toolsched.backends.prefect.request_queue import Priority, RequestQueue
 from toolsched.core.errors import ServerError
 from toolsched.threads import wait_done
@@ -49,13 +49,7 @@ _BUSY = (408, 429, 502, 503, 504)
 _CLASH = 503  # as when a write loses a race on SQLite. Waiting longer would not better its odds
 _QUICK_TRIES = 40
 _MAY_HAVE_ARRIVED = (502, 504)
-_MAINTENANCE = "prefect-maintenance"
 _HEALTH = "/health"
-_NO_SUCH_SUBJECT = re.compile(
-    r'\{\s*"(detail|exception_message)":\s*'
-    r'"(flow|task|artifact|deployment|concurrency|variable|automation|work)[^"]* not found',
-    re.IGNORECASE,
-)
 
 
 _is_sending: ContextVar[bool] = ContextVar("toolsched channel", default=False)
@@ -112,8 +106,9 @@ async def drop_failed_connection(response: httpx.Response) -> None:
     Prefect's client would wait out maintenance without end. And the server hangs up just after an
     error of its own, so that a request that reused the connection would lose its answer.
     """
-    if response.status_code in (500, 503) or response.headers.get(_MAINTENANCE) == "true":
-        headers = {k: v for k, v in response.headers.items() if k in (_MAINTENANCE, "retry-after")}
+    if response.status_code in (500, 503) or response.headers.get(MAINTENANCE_HEADER) == "true":
+        kept = (MAINTENANCE_HEADER, "retry-after")
+        headers = {name: value for name, value in response.headers.items() if name in kept}
         brief = httpx.Response(response.status_code, headers=headers, text=response.reason_phrase)
         raise httpx.HTTPStatusError(brief.text, request=response.request, response=brief)
 
@@ -260,7 +255,7 @@ class Channel:
     async def _exchange(self, message: _HttpRequest) -> tuple[httpx.Response, _Setback | None]:
         send = partial(self._send, message.method, message.path, message.body)
         response = await send()
-        if _is_stale_token(response):  # the client has dropped it, and now fetches another
+        if is_stale_token(response):  # the client has dropped it, and now fetches another
             response = await send()
         if response.status_code == HTTPStatus.NOT_FOUND and not is_missing(response):
             # Either the server lacks this one route, or a proxy answers while the server is away.
@@ -279,7 +274,7 @@ class Channel:
 
     def _setback(self, response: httpx.Response, shape: TypeAdapter[Any] | None) -> _Setback | None:
         status = response.status_code
-        if response.headers.get(_MAINTENANCE) == "true":
+        if response.headers.get(MAINTENANCE_HEADER) == "true":
             why = f"the Prefect server at {self._address} is under maintenance"
             return _Setback(why, is_silence=True)
         if response.is_success and _is_nonsense(response, shape):
@@ -310,16 +305,6 @@ class Channel:
     def _said(self, response: httpx.Response) -> str:
         why = f"{response.status_code} {label(response.text, 200)}"
         return f"the Prefect server at {self._address} said {why}"
-
-
-def is_missing(response: httpx.Response) -> bool:
-    """Whether Prefect itself says that it does not have what the request is about."""
-    is_404 = response.status_code == HTTPStatus.NOT_FOUND
-    return is_404 and bool(_NO_SUCH_SUBJECT.match(response.text))
-
-
-def _is_stale_token(response: httpx.Response) -> bool:
-    return response.status_code == HTTPStatus.FORBIDDEN and "Invalid CSRF token" in response.text
 
 
 def _is_nonsense(response: httpx.Response, shape: TypeAdapter[Any] | None) -> bool:

@@ -18,8 +18,8 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from toolsched.backends.prefect.channel import Channel, Unreachable, is_missing
-from toolsched.backends.prefect.internals import events
+from toolsched.backends.prefect.channel import Channel, Unreachable
+from toolsched.backends.prefect.internals import events, rest
 from toolsched.backends.prefect.parcel import Json, Parcel
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.core.errors import ServerError
@@ -177,7 +177,7 @@ class Delivery:
         answer = await self._channel.request(
             method, path, body, priority=Priority.RECORD, expect=_SETTLED
         )
-        if answer.status_code == HTTPStatus.NOT_FOUND and not is_missing(answer):
+        if answer.status_code == HTTPStatus.NOT_FOUND and not rest.is_missing(answer):
             raise ServerError(f"the Prefect server, or a proxy before it, has no route {path}")
         self.progress += 1
         return answer.is_success

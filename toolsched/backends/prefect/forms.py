@@ -16,6 +16,7 @@ from typing import Any, get_args
 
 from toolsched.backends.prefect import tags
 from toolsched.backends.prefect.automations import Automation
+from toolsched.backends.prefect.internals import rest
 from toolsched.backends.prefect.markdown import fence
 from toolsched.backends.prefect.server import Server
 from toolsched.core.approvals import Approval, as_text
@@ -30,7 +31,7 @@ from toolsched.turns.questions import VERSION, Answer, Question, Verdict
 from toolsched.values.text import label, printable_json, size_text
 
 _FLOW = "toolsched-approval"
-_KEYS = {key: f"approval-{key}" for key in ("description", "schema", "response")}
+_KEYS = rest.input_keys("approval")
 _UNTAKEN_SECONDS = 30  # a process that waits takes an answer within a few
 _MOST_IN_NAME = 4
 _COLUMNS = 62  # the dialog is narrow, and would hide the rest of a line
@@ -84,8 +85,7 @@ class PausedRuns:
 
     def post(self, question: Question) -> Form:
         approval = question.approval
-        expires = question.expires and question.expires.isoformat()
-        details = {"run_input_keyset": _KEYS, "pause_timeout": expires}
+        paused = rest.paused_for_input(_KEYS, question.expires)
         # As one string of ASCII, which no database refuses and Prefect does not look into.
         stored = json.dumps(question.model_dump(mode="json"))
         fields = {
@@ -94,18 +94,13 @@ class PausedRuns:
             "idempotency_key": approval.id,
             "tags": tags.of_scope(approval.scope) + tags.of_batch(approval.batch_id),
             "parameters": {"v": VERSION, "question": stored},
-            "state": {
-                "type": "PAUSED",
-                "name": "AwaitingApproval",
-                "message": _HOW,
-                "state_details": details,
-            },
+            "state": paused | {"name": "AwaitingApproval", "message": _HOW},
         }
         creation = self.server.create_flow_run(_FLOW, fields, self._end_untaken_forms)
         run = self.server.start(creation).result()
         # The schema goes last: without it the server takes no answer.
         for key, value in [
-            ("description", _description(question, self._rest(approval))),
+            ("description", _description(question, self._link_to_whole(approval))),
             ("schema", _SCHEMA),
         ]:
             body = {"key": _KEYS[key], "value": json.dumps(value)}
@@ -163,7 +158,7 @@ class PausedRuns:
             "POST", f"/flow_runs/{form.key}/set_state", body, expect=[HTTPStatus.NOT_FOUND]
         )
 
-    def _rest(self, approval: Approval) -> str:
+    def _link_to_whole(self, approval: Approval) -> str:
         """How to read arguments that are cut."""
         if not (found := locators.split(approval.cut or "")):
             return ""
@@ -223,8 +218,8 @@ def _next_step(question: Question) -> str:
     )
 
 
-def _description(question: Question, rest: str) -> str:
+def _description(question: Question, whole: str) -> str:
     wrapper = textwrap.TextWrapper(_COLUMNS, subsequent_indent="      ↪ ", drop_whitespace=False)
     lines = map(wrapper.fill, as_text(question.approval).split("\n"))
     parts = ["**May this call run?**", fence("\n".join(lines))]
-    return "\n\n".join(filter(None, [*parts, rest, _next_step(question)]))
+    return "\n\n".join(filter(None, [*parts, whole, _next_step(question)]))

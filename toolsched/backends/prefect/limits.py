@@ -17,6 +17,7 @@ from cachetools import LRUCache
 from pydantic import BaseModel, TypeAdapter
 
 from toolsched.backends.prefect.channel import AnswerLost, Channel, Unreachable
+from toolsched.backends.prefect.internals import rest
 from toolsched.backends.prefect.request_queue import Priority
 from toolsched.core.errors import ServerError
 from toolsched.core.leases import DEFAULT_SIZES, LEASE_SECONDS, Grant, Kind, Usage
@@ -54,22 +55,22 @@ class _Granted(BaseModel):
     limits: list[Size]
 
 
-class _TagLimit(BaseModel):
-    active_slots: list[UUID]  # the holder of each lease
-
-
 LIMIT, LIMITS = TypeAdapter(ServerLimit), TypeAdapter(list[ServerLimit])
-_GRANTED, _TAG_LIMIT = TypeAdapter(_Granted), TypeAdapter(_TagLimit)
+_GRANTED = TypeAdapter(_Granted)
 
 
 def tag(scope: str | None, *, exclusive: bool) -> str:
     return ".".join(filter(None, ["toolsched", scope, "exclusive" if exclusive else "parallel"]))
 
 
+def tag_of(scope: str, kind: Kind) -> str:
+    return tag(scope, exclusive=kind == "exclusive")
+
+
 def limit_name(scope: str, kind: Kind) -> str:
     if kind == "waiting":
         return f"toolsched.{scope}.waiting"
-    return f"tag:{tag(scope, exclusive=kind == 'exclusive')}"
+    return rest.limit_of_tag(tag_of(scope, kind))
 
 
 def parse_name(name: str) -> tuple[str, Kind] | None:
@@ -130,7 +131,7 @@ class ScopeLimits:
         if not self._exists.get(name):
             await self._create(scope, kind)
         body = {"names": [name], "slots": slots, "lease_duration": LEASE_SECONDS}
-        body["holder"] = {"type": "task_run", "id": str(holder)}
+        body["holder"] = rest.holder(holder)
         try:
             path = f"{LIMITS_PATH}/increment-with-lease"
             granted = await self.channel.fetch(
@@ -173,9 +174,9 @@ class ScopeLimits:
 
     async def holders(self, scope: str, kind: Kind) -> list[UUID]:
         """The holder of each lease on the parallel or the exclusive limit."""
-        path = f"/concurrency_limits/tag/{quote(tag(scope, exclusive=kind == 'exclusive'))}"
+        path = rest.tag_path(tag_of(scope, kind))
         found = await self.channel.fetch(
-            _TAG_LIMIT, "GET", path, priority=Priority.LEASE, expect=_MISSING
+            rest.TAG_LIMIT, "GET", path, priority=Priority.LEASE, expect=_MISSING
         )
         return found.active_slots if found else []
 
@@ -204,15 +205,13 @@ class ScopeLimits:
         await self.read(scope, kind)
         if kind != "waiting":
             # Otherwise the leases would take back other holders' slots when they expire.
-            name = quote(tag(scope, exclusive=kind == "exclusive"))
-            await self._ask("POST", f"/concurrency_limits/tag/{name}/reset", {})
+            await self._ask("POST", f"{rest.tag_path(tag_of(scope, kind))}/reset", {})
         path = _path(limit_name(scope, kind))
         await self._ask("PATCH", path, {"active_slots": 0}, expect=_MISSING)
 
     async def _revoke(self, scope: str, kind: Kind, holder: UUID) -> bool:
         """Give back the holder's lease, if it has one, without knowing the lease's id."""
-        body = {"names": [tag(scope, exclusive=kind == "exclusive")], "task_run_id": str(holder)}
-        return await self._decrement("/concurrency_limits/decrement", body)
+        return await self._decrement(*rest.revocation(tag_of(scope, kind), holder))
 
     async def _decrement(self, path: str, body: dict[str, Any]) -> bool:
         """Says whether the server answered. If it did not, the lease is left to expire.

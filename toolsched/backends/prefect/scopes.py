@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from toolsched.backends.prefect.limits import TAGGED, ServerLimit, parse_name, tag
+from toolsched.backends.prefect.limits import TAGGED, ServerLimit, parse_name, tag_of
 from toolsched.backends.prefect.server import Server
 from toolsched.core.leases import Kind
 
@@ -58,7 +58,7 @@ async def _look(server: Server, scope: str) -> Holders:
     calls = defaultdict[str, list[str]](list)
     for kind in TAGGED:
         askers += map(str, await server.limits.holders(scope, kind))
-        each = tag(scope, exclusive=kind == "exclusive")
+        each = tag_of(scope, kind)
         running = {"task_runs": _RUNNING | {"tags": {"all_": [each]}}, "flow_runs": _OPEN}
         for task in await server.list_all("/task_runs/filter", running):
             calls[task["flow_run_id"]].append(task["name"])
