@@ -303,6 +303,33 @@ def test_a_snapshot_that_has_not_ended_runs_nothing():
         assert reading.runs == [] and reading.reply.fault.startswith("cut")
 
 
+@pytest.mark.parametrize("provider", [ANTHROPIC, BEDROCK, INTERACTIONS], ids=lambda p: p.name)
+def test_a_stop_reason_of_null_runs_nothing_whole_or_streamed(provider):
+    for reading in ended_with(provider, None):
+        assert (reading.runs, reading.ids) == ([], ["a", "b"])
+        assert reading.reply.fault == "cut: the message has no stop reason yet"
+
+
+def test_an_anthropic_stream_that_lost_its_stop_reason_runs_nothing():
+    *body, _, stop = ANTHROPIC.stream_of(A, ("b", "purge", ""), cut=True)
+    earlier_attempt = ANTHROPIC.stream_of()
+    earlier_attempt[0]["message"]["id"] = "another"
+    for before in [], earlier_attempt:
+        reading = streamed([*before, *body, stop])
+        assert (reading.runs, reading.ids) == ([], ["a", "b"])
+        assert reading.reply.fault == "cut: the message has no stop reason yet"
+
+
+def test_a_stream_written_by_hand_needs_no_stop_reason():
+    ends = {
+        ANTHROPIC: {"type": "message_stop"},
+        BEDROCK: {"messageStop": {}},
+        INTERACTIONS: {"event_type": "interaction.completed"},
+    }
+    for provider, end in ends.items():
+        assert streamed([*provider.events(A)[1], end]).runs == ONCE
+
+
 def test_a_message_written_by_hand_needs_no_stop_reason():
     chat = CHAT.response(A)["choices"][0]["message"]
     messages = [

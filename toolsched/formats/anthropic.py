@@ -7,7 +7,7 @@ from toolsched.formats import common, limits
 from toolsched.formats.blocks import BlockReader
 from toolsched.formats.common import Answers, Json, field, items
 from toolsched.formats.drafts import Draft, Transcript, qualified
-from toolsched.formats.endings import ending
+from toolsched.formats.endings import MessageEnd, ending, spelled
 
 LIMITS = limits.ANTHROPIC
 
@@ -29,10 +29,12 @@ def owns(message: Any) -> bool:
 def transcribe(message: Any) -> Transcript:
     blocks = AnthropicReader()
     blocks.add_message(message)
+    return blocks.close_whole(_final_ending(message))
+
+
+def _final_ending(message: Any) -> MessageEnd:
     is_billed = field(message, "usage") is not None
-    return blocks.close_whole(
-        common.final_ending(message, "stop_reason", is_from_provider=is_billed)
-    )
+    return common.final_ending(message, "stop_reason", is_from_provider=is_billed)
 
 
 def answer(answers: Answers) -> list[Json]:
@@ -64,21 +66,25 @@ class AnthropicReader(BlockReader):
     def __init__(self) -> None:
         super().__init__()
         self._message_id: Any = None
+        self._ending_at_stop = MessageEnd()  # unfinished while a stop reason is still due
 
     def feed(self, event: Any) -> list[Draft]:
         kind, index, delta = field(event, "type"), field(event, "index"), field(event, "delta")
         if kind == "message_start":
             self.add_message(field(event, "message"))
+            self._ending_at_stop = _final_ending(field(event, "message"))
         elif kind == "content_block_start":
             self.start(index, self._draft(field(event, "content_block")))
         elif kind == "content_block_delta":
             self.extend(index, field(delta, "partial_json"))
         elif kind == "content_block_stop":
             self.stop(index, is_left_out=bool(field(event, "incomplete")))
-        elif kind == "message_delta":
-            self.transcript.end_with(ending(field(delta, "stop_reason")))
+        elif kind == "message_delta" and (reason := spelled(field(delta, "stop_reason"))):
+            self._ending_at_stop = ending(reason)
+            self.transcript.end_with(self._ending_at_stop)
         elif kind == "message_stop":
             self.ended = True
+            self.transcript.end_with(self._ending_at_stop)
         return self.take()
 
     def add_message(self, message: Any) -> None:

@@ -8,7 +8,6 @@ from toolsched.formats import common, limits
 from toolsched.formats.blocks import BlockReader
 from toolsched.formats.common import Answers, Json, field, items
 from toolsched.formats.drafts import Draft, Transcript
-from toolsched.formats.endings import ending
 
 _EVENTS = (
     "messageStart",
@@ -84,7 +83,7 @@ class BedrockReader(BlockReader):
             self.stop(index)
         elif kind == "messageStop":
             self.ended = True
-            self.transcript.end_with(ending(field(body, "stopReason")))
+            self.transcript.end_with(common.final_ending(body, "stopReason"))
         return self.take()
 
     def draft(self, block: Any) -> Draft | None:

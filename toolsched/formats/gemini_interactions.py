@@ -8,7 +8,6 @@ from toolsched.formats import common, limits
 from toolsched.formats.blocks import BlockReader
 from toolsched.formats.common import Answers, Json, field, items
 from toolsched.formats.drafts import MISFIT, Draft, Transcript
-from toolsched.formats.endings import ending
 
 _STEPS = ("model_output", "thought", "user_input", "function_result")
 _IMAGES_APART = "images_apart"  # in a call's `echo`: its model takes no image inside a result
@@ -149,9 +148,9 @@ class InteractionsReader(BlockReader):
                 known.fault = known.fault or (None if known.name == stated.name else MISFIT)
             else:
                 self.add(index, stated)
-        if (status := field(interaction, "status")) != "requires_continuation":
+        if field(interaction, "status") != "requires_continuation":
             self.ended = True
-            self.transcript.end_with(ending(status))
+            self.transcript.end_with(common.final_ending(interaction, "status"))
 
 
 reader = InteractionsReader
