@@ -22,7 +22,7 @@ _FORMS = 'a list of calls, {"calls": [...]}, or an assistant message from a prov
 
 
 def read_document(location: str, policy: SpillPolicy) -> Any:
-    """`-` is standard input."""
+    """The parsed content of a path, an fsspec URL, or `-` for standard input."""
     name = "standard input" if location == "-" else label(location, 200)
     data = _read(location, name, policy)
     suffix = Path(location).suffix.lower()
@@ -67,7 +67,8 @@ def _read(location: str, name: str, policy: SpillPolicy) -> bytes:
         _check_bytes(store.size(file), name)
         return store.read_whole(file)
     try:
-        with Path(location).expanduser().open("rb") as file_:
+        path = os.path.expanduser(location)  # noqa: PTH111 (pathlib's raises for `~draft.json`)
+        with Path(path).open("rb") as file_:
             _check_bytes(os.fstat(file_.fileno()).st_size, name)
             return _drain(file_, name)
     except OSError as error:
@@ -75,7 +76,7 @@ def _read(location: str, name: str, policy: SpillPolicy) -> bytes:
 
 
 def _drain(file: BinaryIO, name: str) -> bytes:
-    """A pipe has no size to ask for, and `read(MAX_BYTES)` would allocate all of that at once."""
+    """Read to the end in chunks: a pipe has no size, and `read(MAX_BYTES)` allocates that much."""
     data = io.BytesIO()
     while chunk := file.read(CHUNK):
         _check_bytes(data.tell() + len(chunk), name)
@@ -111,7 +112,7 @@ def _starts_as_json(data: bytes) -> bool:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A repeated key would silently drop a value."""
+    """An object from its members. A repeated key is refused, as it would drop a value."""
     found = dict(pairs)
     if len(found) < len(pairs):
         (key, _), *_ = Counter(key for key, _ in pairs).most_common(1)
@@ -132,9 +133,14 @@ def _load_yaml(data: bytes, name: str) -> Any:
     from ruamel.yaml.error import YAMLError
 
     class Constructor(SafeConstructor):
-        pass
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            mapping = super().construct_mapping(node, deep)
+            if node.merge:  # beside a `<<`, ruamel.yaml lets a repeated key pass
+                _unique([(str(key.value), None) for key, _ in node.value[len(node.merge) :]])
+            return mapping
 
-    Constructor.add_constructor("tag:yaml.org,2002:timestamp", Constructor.construct_yaml_str)
+    for tag in "timestamp", "value", "merge":  # a date, and a value that is `=` or `<<`
+        Constructor.add_constructor(f"tag:yaml.org,2002:{tag}", Constructor.construct_yaml_str)
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = Constructor
     try:
@@ -147,6 +153,8 @@ def _load_yaml(data: bytes, name: str) -> Any:
             problem = label(str(getattr(error, "problem", "")), 200)
             raise ValueError(f"{problem}: line {mark.line + 1} column {mark.column + 1}") from None
         raise ValueError(" ".join(str(error).split())) from None
+    except (AssertionError, LookupError, OverflowError, TypeError) as error:  # as for `!!bool x`
+        raise ValueError(label(describe(error), 200)) from None
     if len(documents) > 1:
         raise ValueError(f"it holds {len(documents)} documents, and a batch is one")
     return documents[0] if documents else None

@@ -27,6 +27,8 @@ _TO_CALLS = {
     "output",
     "candidates",
     "parts",
+    "steps",
+    "outputs",
 }
 _PUNCTUATION = re.compile(r"[\s,:]*")
 _VALUE_BYTES = 10
