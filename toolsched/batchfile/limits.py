@@ -36,6 +36,7 @@ _DEEPEST = 1000
 
 
 def check_json(text: str) -> None:
+    """Refuse a list of too many calls. Only one call at a time is decoded."""
     decode = json.JSONDecoder().raw_decode
 
     def next_token(at: int) -> int:
@@ -61,6 +62,7 @@ def check_json(text: str) -> None:
 
 
 def check_yaml(data: bytes, name: str) -> None:
+    """Refuse too many calls, nesting that is too deep, and aliases that expand too far."""
     import yaml
     from ruamel.yaml import YAML
 

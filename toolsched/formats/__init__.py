@@ -47,34 +47,34 @@ def by_name(name: str) -> Format:
 
 
 def is_message(message: Any) -> bool:
-    is_owned = any(each.owns(message) for each in _FORMATS.values())
-    return is_owned or field(message, "role") is not None
+    return _owner(message) is not None
 
 
-def of_message(message: Any) -> Format:
+def _owner(message: Any) -> Format | None:
+    # A message of plain text looks the same everywhere, and holds no call in any format.
+    plain = None if field(message, "role") is None else openai_chat
+    return next((each for each in _FORMATS.values() if each.owns(message)), plain)
+
+
+def read(message: Any, toolbox: Toolbox | None = None) -> Message:
+    """Check a whole message. The toolbox tells which tool a call in a namespace means."""
     kind = type(message).__name__
-    if message != [] and not is_message(message):
+    provider = openai_chat if message == [] else _owner(message)
+    if provider is None:
         raise PlanError(f"this {kind} is not an assistant message or a response from {PROVIDERS}")
     if _has_framework_calls(message):
         raise PlanError(
             f"the tool calls in this {kind} are not in a format of {PROVIDERS}; "
             "for LangChain and Pydantic AI, use toolsched.integrations"
         )
-    # A message of plain text looks the same everywhere, and holds no call in any format.
-    return next((each for each in _FORMATS.values() if each.owns(message)), openai_chat)
+    return check(provider, provider.transcribe(message), toolbox)
 
 
 def _has_framework_calls(message: Any) -> bool:
-    """LangChain's and Pydantic AI's calls would pass for nameless calls of OpenAI's Chat."""
+    """Whether it has LangChain's or Pydantic AI's calls, which would pass for nameless ones."""
     calls = (call for call in items(message, "tool_calls") if not field(call, "function", "custom"))
     return any(field(call, "args", "tool_name") is not None for call in calls)
 
 
 def of_event(event: Any) -> Format | None:
     return next((each for each in _FORMATS.values() if each.owns_event(event)), None)
-
-
-def read(message: Any, toolbox: Toolbox | None = None) -> Message:
-    """Check a whole message. The toolbox tells which tool a call in a namespace means."""
-    provider = of_message(message)
-    return check(provider, provider.transcribe(message), toolbox)

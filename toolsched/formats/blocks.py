@@ -93,13 +93,13 @@ class BlockReader:
         return self.close()
 
     def _at(self, index: Any) -> Draft | None:
-        """An event needs no index while the blocks come in turn."""
+        """The call at an index. No index means the latest, as long as the blocks come in turn."""
         if index is None and self._last and not self.transcript.is_interleaved:
             index = self._last.index
         return self._by_index.get(index)
 
     def _is_complete(self, draft: Draft) -> bool:
-        """A last block without JSON may take no arguments, or have been cut off."""
+        """Whether a call may start early. A last block without JSON may have been cut off."""
         if draft.is_open or draft in self._left_out:
             return False
         return not (draft is self._last and draft.is_blank)

@@ -107,7 +107,7 @@ def text(value: Any) -> str:
 
 
 def output(result: Result) -> str:
-    """Some providers refuse a blank result."""
+    """A result's text, with a placeholder for a blank one, which some providers refuse."""
     return result.output if result.output.strip() else "(no output)"
 
 

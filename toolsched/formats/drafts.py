@@ -53,18 +53,15 @@ class Draft:
     def arguments(self) -> dict[str, Any] | str:
         """The one reading of its statements. Raises `BadArguments` if there is none."""
         stated = [each for each in (*self.wholes, self.text) if not self._is_nothing(each)]
-        readings = [self.decode(each) for each in stated or [""]]
+        readings = [self._decode(each) for each in stated or [""]]
         if len(readings) > 1 and len(set(map(canonical, readings))) > 1:
             raise BadArguments(MISFIT)
         return readings[0]
 
-    def decode(self, statement: Any) -> dict[str, Any] | str:
-        return str(statement) if self.is_freeform else parse(statement)
-
     def says_something(self, statement: Any) -> bool:
         """Whether this is a readable statement of some arguments."""
         try:
-            return not self._is_nothing(statement) and bool(self.decode(statement))
+            return not self._is_nothing(statement) and bool(self._decode(statement))
         except BadArguments:
             return False
 
@@ -85,6 +82,9 @@ class Draft:
             self.fault = self.fault or MISFIT
         elif not self.is_json():
             self.pieces = {max(self.pieces): pieces[-1]}
+
+    def _decode(self, statement: Any) -> dict[str, Any] | str:
+        return str(statement) if self.is_freeform else parse(statement)
 
     def _is_nothing(self, statement: Any) -> bool:
         if isinstance(statement, str):

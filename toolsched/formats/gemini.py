@@ -44,7 +44,7 @@ def transcribe(message: Any) -> Transcript:
 
 
 def answer(answers: Answers) -> list[Json]:
-    """Images get a turn of their own.
+    """A turn of responses, and another for any images.
 
     Gemini 2.5 refuses one inside a `functionResponse`, and Gemini 3 refuses one beside it.
     """

@@ -31,7 +31,7 @@ def owns(message: Any) -> bool:
 
 
 def _is_step(step: Any) -> bool:
-    """A call of OpenAI's Responses has the same type, but a `call_id` and arguments as text."""
+    """Whether it is Gemini's. A `function_call` of OpenAI has a `call_id`, and text arguments."""
     if field(step, "type") == "function_call":
         has_own_id = field(step, "call_id") is None and field(step, "id") is not None
         return has_own_id and not isinstance(field(step, "arguments"), str)
@@ -123,7 +123,7 @@ class InteractionsReader(BlockReader):
         return draft
 
     def _is_repeated(self, event: Any) -> bool:
-        """A stream that is resumed from an `event_id` may bring events a second time."""
+        """Whether this event has come before, as it may in a stream that was resumed."""
         if not (event_id := common.text(field(event, "event_id"))):
             return False
         is_repeated = bool(self._by_event_id.get(event_id) == event)
@@ -138,7 +138,7 @@ class InteractionsReader(BlockReader):
         self._model = common.text(field(interaction, "model"))
 
     def _complete(self, interaction: Any) -> None:
-        """The last event may state the steps again. They must agree with what was streamed."""
+        """Read the last event. Any steps that it states again must agree with the stream."""
         streamed = {draft.id: draft for draft in self.transcript.drafts}
         for index, step in enumerate(items(interaction, "steps"), self._first_index):
             if not (stated := self.draft(step)):

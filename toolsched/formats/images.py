@@ -34,7 +34,10 @@ _pictures: WeakKeyDictionary[Media, _Picture] = WeakKeyDictionary()
 
 
 def is_image(media: Media) -> bool:
-    """Whether it belongs in `Result.images`. Slow, so that fitting a reply on the loop is not."""
+    """Whether it belongs in `Result.images`.
+
+    This decodes the image and keeps its forms, so that `Album.fit` need not do so on the loop.
+    """
     is_labelled = media.mime_type in _SENT_AS_IS.values() and len(media.data) <= _LARGEST_BYTES
     return bool(_picture(media).forms) or is_labelled
 
@@ -133,7 +136,7 @@ def _in_eight_bits(image: "Image") -> "Image":
 
 
 def _encoded(image: "Image", *, is_photo: bool) -> Media:
-    """PNG keeps text sharp. At 2,000 pixels a side, even noise fits as a JPEG."""
+    """A PNG, which keeps text sharp, or a JPEG for a photo and for what is too large as a PNG."""
     from PIL import Image
 
     if not is_photo:

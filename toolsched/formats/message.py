@@ -57,7 +57,10 @@ class Message:
 
 
 def _fitted(request: Request, result: Result, album: Album) -> Result:
-    """The provider's code reads text alone, and a line about an image would break its parsing."""
+    """The result with the images that can be sent.
+
+    The provider's code reads text alone, and a line about an image would break its parsing.
+    """
     return result.model_copy(update={"images": []}) if request.is_for_code else album.fit(result)
 
 
@@ -72,7 +75,8 @@ class Requests:
     def of(self, draft: Draft) -> Request:
         known = (name for name in draft.routes if self.tool(name))
         call = Call(id=draft.id, name=next(known, (draft.routes or [draft.name])[-1]))
-        fault, arguments = draft.fault, draft.decode("")
+        fault = draft.fault
+        arguments: dict[str, Any] | str = "" if draft.is_freeform else {}
         if not fault:
             try:
                 arguments = draft.arguments()
@@ -113,6 +117,7 @@ def identity(request: Request) -> Hashable:
 
 
 def check(provider: Format, transcript: Transcript, toolbox: Toolbox | None) -> Message:
+    """Apply the rules at the top of this file. It changes the transcript's drafts."""
     # A limit explains why the last call does not parse.
     cut = transcript.drafts[-1:] if transcript.ending.kind is EndKind.CUT else []
     for draft in (*transcript.drafts, *transcript.others):
@@ -198,7 +203,10 @@ class _LoosePieces:
 
 
 def _takes_arguments(tool: AnyTool) -> bool:
-    """Most MCP servers say "none" with empty `properties`, and leave the object open."""
+    """Whether a call of this tool could have had arguments.
+
+    Empty `properties` count as none even if the object is open, as most MCP servers say it so.
+    """
     schema = tool.parameters
     others = ("additionalProperties", "patternProperties", "required", "$ref", *UNIONS, *CONDITIONS)
     is_silent = schema.keys().isdisjoint(("properties", "additionalProperties"))
@@ -214,10 +222,11 @@ def _labels(draft: Draft) -> Iterator[Hashable]:
 
 
 def _body(draft: Draft) -> list[int]:
+    """The turns of a call's pieces that are not blank."""
     return [turn for turn, piece in draft.pieces.items() if piece.strip()]
 
 
 def _rim(draft: Draft) -> list[int]:
-    """White space around a call's JSON changes nothing there, but would inside another's string."""
+    """The turns of the blank pieces around a call's JSON. They may belong in another's string."""
     body = _body(draft)
     return [turn for turn in draft.pieces if not (body and body[0] <= turn <= body[-1])]

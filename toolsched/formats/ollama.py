@@ -23,7 +23,7 @@ def definition(name: str, description: str, schema: Json) -> Json:
 
 
 def _spelled_out(parameter: Schema, root: Schema) -> Schema:
-    """Ollama's SDK drops most keywords of a parameter, so its description repeats those."""
+    """The parameter, with the keywords that Ollama's SDK drops repeated in its description."""
     parameter = _resolved(parameter, root)
     dropped = {k: v for k, v in parameter.items() if k not in (*_KEPT_BY_THE_SDK, "title")}
     if not dropped:
@@ -53,7 +53,7 @@ def owns(message: Any) -> bool:
 
 
 def _is_own_call(call: Any) -> bool:
-    """A call of OpenAI's Chat has a type and an id, and its arguments are text."""
+    """Whether it is Ollama's. A call of OpenAI's Chat has a type, an id, and text arguments."""
     function = field(call, "function")
     is_labelled = field(call, "type", "id") is not None and field(function, "index") is None
     return isinstance(field(function, "arguments"), Mapping) and not is_labelled

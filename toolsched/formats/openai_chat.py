@@ -97,12 +97,12 @@ class ChatReader:
         before = len(transcript.drafts)
         for at, delta in enumerate(items(said, "tool_calls")):
             self._extend(delta, is_beside_another=at > 0)
-        if reason:
-            self._restate(items(field(choice, "message"), "tool_calls"))
-        for key, pieces in self._legacy.items() if field(said, "function_call") else ():
-            pieces.append(common.text(field(field(said, "function_call"), key)))
+        if legacy_call := field(said, "function_call"):
+            for key, pieces in self._legacy.items():
+                pieces.append(common.text(field(legacy_call, key)))
         transcript.end_with(max(_refusal(said), ending(reason)))
         if reason:
+            self._restate(items(field(choice, "message"), "tool_calls"))
             self.ended = reason != "error"  # how some compatible servers report a failure
         return transcript.take(self._is_complete) if len(transcript.drafts) > before else []
 
@@ -122,7 +122,7 @@ class ChatReader:
         return draft is not self.transcript.drafts[-1] and bool(draft.name) and draft.is_json()
 
     def _restate(self, calls: Sequence[Any]) -> None:
-        """Some servers put the whole message in the last chunk. It must agree with the deltas."""
+        """Note the whole calls that some servers add to the last chunk. The deltas must agree."""
         drafts = self.transcript.drafts
         for at, call in enumerate(calls):
             new = _draft(call)
@@ -134,6 +134,7 @@ class ChatReader:
                 draft.fault = MISFIT
 
     def _extend(self, delta: Any, *, is_beside_another: bool) -> None:
+        """Add a delta to the call that it continues or opens, and remember its labels."""
         new, piece = _draft(delta), _arguments(delta)
         new.index = field(delta, "index")
         if not (new.name or new.id) and piece in (None, ""):

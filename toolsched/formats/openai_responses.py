@@ -108,7 +108,7 @@ def _skip_behind(barrier: Any, output: Sequence[Any], drafts: list[Draft]) -> No
 
 
 def _is_for_the_host(item: Any) -> bool:
-    """A kind of call that is new counts too, if it has the `call_id` that an answer needs."""
+    """Whether the host must answer this item. An unknown kind counts if it has a `call_id`."""
     kind = common.text(field(item, "type"))
     is_hosted = (
         kind == "clock_call"
@@ -147,7 +147,11 @@ def _finish(draft: Draft, item: Any) -> None:
 
 
 def _state(draft: Draft, arguments: Any) -> None:
-    """Whole arguments make up for what was lost before, but not for what says otherwise."""
+    """Note a call's whole arguments.
+
+    They replace an earlier statement that is only their start, and pieces that cannot be read.
+    Anything else is kept beside them, so that the check sees whether the statements differ.
+    """
     if isinstance(arguments, str) and draft.says_something(arguments):
         draft.wholes = [each for each in draft.wholes if not arguments.startswith(str(each))]
     draft.wholes.append(arguments)

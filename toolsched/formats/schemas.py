@@ -92,7 +92,7 @@ class _Draft2020:
             schema.pop("additionalProperties", None)
 
     def _name_properties(self, schema: Schema) -> None:
-        """Gemini refuses a required name that is not among the properties."""
+        """Give properties their aliases, and list each required one, as Gemini demands."""
         alias, given = self._aliases.get, schema.get("properties", {})
         if names := declared(schema):
             kept = (name for name in names if given.get(name) is not False)
@@ -106,7 +106,7 @@ class _Draft2020:
             schema.pop("dependentSchemas", None)
 
     def _place_reference(self, schema: Schema) -> None:
-        """Fitting moves and renames all but the definitions, so a target becomes one of those."""
+        """Copy a `$ref`'s target into `$defs`, since fitting may move or rename any other part."""
         reference = schema["$ref"]
         found, steps = target(reference, self._original), reference.split("/")
         if found is None:
@@ -141,14 +141,14 @@ def _describe(schema: Schema, note: str) -> None:
 
 
 def _update_bounds(schema: Schema) -> None:
-    """In draft 4, `exclusiveMinimum` is a flag on `minimum`."""
+    """Make numbers of draft 4's exclusive bounds, which are flags on `minimum` and `maximum`."""
     for flag, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
         if isinstance(schema.get(flag), bool) and schema.pop(flag) and bound in schema:
             schema[flag] = schema.pop(bound)
 
 
 def _give_items(schema: Schema) -> None:
-    """OpenAI refuses an array without `items`, and the others an older draft's list of them."""
+    """Give an array one schema as `items`. OpenAI refuses it with none, and others with a list."""
     rest = schema.pop("additionalItems", {})
     if isinstance(schema.get("items"), list):
         schema["prefixItems"], schema["items"] = schema["items"], rest
@@ -212,6 +212,7 @@ def _merged(schema: Any, root: Schema, within: tuple[int, ...]) -> Schema | None
 
 
 def _either(options: list[Schema | None], *, is_listed: bool = True) -> Schema | None:
+    """One shape with the properties of all options, which requires what each of them does."""
     shapes = [each for each in options if each]
     if not shapes:
         return None
@@ -227,7 +228,7 @@ def _either(options: list[Schema | None], *, is_listed: bool = True) -> Schema |
 
 
 def _way(shape: Schema) -> str:
-    """As in `(kind="file", path, optional mode)`."""
+    """One option of a union in words, such as `(kind="file", path, optional mode)`."""
     words = []
     for name, each in shape["properties"].items():
         values = [each["const"]] if "const" in each else each.get("enum", [])
@@ -237,7 +238,10 @@ def _way(shape: Schema) -> str:
 
 
 def _cut_required_loops(root: Schema) -> None:
-    """Gemini takes a loop only through an optional property or an array that may be empty."""
+    """Replace each `$ref` that makes a schema require itself with a description.
+
+    Gemini takes a loop only through an optional property or an array that may be empty.
+    """
     is_open: dict[int, bool] = {}
 
     def visit(schema: Any, keyword: str = "") -> None:

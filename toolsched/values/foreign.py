@@ -61,7 +61,7 @@ def _row(row: Any) -> dict[Any, Any]:
 
 
 def _array(array: Any) -> Any:
-    """`tolist` alone would drop a record's field names, and give nanosecond times as numbers."""
+    """A NumPy value. `tolist` alone drops field names, and gives nanosecond times as numbers."""
     if names := array.dtype.names:
         return list(array) if array.ndim else {name: array[name] for name in names}
     is_text = array.dtype.kind in "mM" or array.dtype.char in "gG"

@@ -93,7 +93,7 @@ class Plain:
         return form if isinstance(form, str) else json.dumps(form, ensure_ascii=False)
 
     def _model(self, model: Any) -> Any:
-        """Pydantic writes the fields that it can write well, so that their serializers hold."""
+        """A model's form. Pydantic writes every field that it can, so that serializers hold."""
         declared = getattr(type(model), "__pydantic_fields__", {})
         hidden = {name for name, field in declared.items() if field.exclude}
         fields = {k: v for k, v in fields_of(model).items() if k not in hidden}

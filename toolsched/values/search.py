@@ -17,6 +17,8 @@ _BUILDERS = ("multi_select_list", "multi_select_dict", "function_expression", "p
 
 
 class Searchable:
+    """A value in which a path may build only so much more than the value holds."""
+
     def __init__(self, value: Any) -> None:
         self._value = value
 
@@ -53,7 +55,10 @@ class _BoundedInterpreter(TreeInterpreter):
 
 
 def _size(value: Any, known: dict[int, tuple[int, Any]]) -> int:
-    """With shared parts spelled out, yet each visited once. `known` keeps their ids taken."""
+    """About the bytes of a value, with a shared part counted each time but visited once.
+
+    `known` holds each part beside its size, so that no new object can take its id.
+    """
     if not isinstance(value, list | dict):
         return _VALUE_BYTES + (len(value) if isinstance(value, str | bytes) else 0)
     if id(value) not in known:

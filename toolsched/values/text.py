@@ -23,12 +23,12 @@ def utf8(text: str) -> bytes:
 
 
 def digest(text: str) -> str:
-    """SHA-256, in hex. Stored names rest on it."""
+    """SHA-256, in hex. It must not change, since stored files are named by it."""
     return hashlib.sha256(utf8(text)).hexdigest()
 
 
 def strict(text: str) -> str:
-    """The text that `utf8` encodes."""
+    """The text with each lone surrogate spelled out, so that it can be encoded as UTF-8."""
     return text if text.isascii() else utf8(text).decode()
 
 
