@@ -22,7 +22,14 @@ def masked(text: str, secrets: Collection[str]) -> str:
         re.escape(form) if len(form) >= _SHORT else rf"(?<!\w){re.escape(form)}(?!\w)"
         for form in sorted(quoted, key=len, reverse=True)
     ]
-    return re.sub("|".join(patterns), MASK, text) if patterns else text
+    if not patterns:
+        return text
+    pieces, end = [], 0
+    for found in re.finditer(f"(?=({'|'.join(patterns)}))", text):  # a lookahead finds overlaps
+        if found.start() >= end:
+            pieces += [text[end : found.start()], MASK]
+        end = max(end, found.end(1))
+    return "".join([*pieces, text[end:]])
 
 
 def _forms(secret: str) -> set[str]:
