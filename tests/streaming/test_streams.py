@@ -255,10 +255,11 @@ async def test_a_tool_that_anthropic_runs_is_left_alone(run, desk):
     assert values((await run.respond_stream(events)).results) == ["ours"]
 
 
-async def test_a_gemini_call_in_pieces_does_not_run(run, desk):
+@pytest.mark.parametrize("opening", [{"name": "look", "willContinue": True}, {"name": "touch"}])
+async def test_a_gemini_call_in_pieces_does_not_run(run, desk, opening):
     pieces = [
-        {"name": "look", "willContinue": True},
-        {"partialArgs": [{"jsonPath": "$.at", "stringValue": "a"}], "willContinue": True},
+        opening,
+        {"partialArgs": [{"jsonPath": "$.at", "stringValue": "a"}], "willContinue": False},
         {},
     ]
     events = [{"candidates": [{"content": {"parts": [{"functionCall": p}]}}]} for p in pieces]

@@ -75,9 +75,10 @@ class GeminiReader(BlockReader):
     def feed(self, event: Any) -> list[Draft]:
         transcript, candidate = self.transcript, first(event, "candidates") or event
         for part in items(field(candidate, "content") or candidate, "parts") or items(event):
-            # A part with no name and no arguments only continues an earlier call.
             if field(_call(part), "name", "args") is not None:
                 self.add_whole(_draft(part))
+            elif _is_piece(_call(part)) and transcript.drafts:  # it continues the last call
+                transcript.drafts[-1].fault = _IN_PIECES
             elif field(part, "text"):
                 self.add_whole(None)
         reason = spelled(field(candidate, *_REASON))
@@ -95,13 +96,17 @@ class GeminiReader(BlockReader):
 reader = GeminiReader
 
 
+def _is_piece(call: Any) -> bool:
+    signs = "willContinue", "will_continue", "partialArgs", "partial_args"
+    return any(field(call, sign) for sign in signs)
+
+
 def _draft(part: Any) -> Draft:
     call = _call(part)
-    is_piece = field(call, "willContinue", "will_continue", "partialArgs", "partial_args")
     return Draft(
         id=common.text(field(call, "id")),
         name=common.text(field(call, "name")),
         signature=common.text(field(part, "thoughtSignature", "thought_signature")),
         wholes=[common.arguments(call)],
-        fault=_IN_PIECES if is_piece else None,
+        fault=_IN_PIECES if _is_piece(call) else None,
     )
