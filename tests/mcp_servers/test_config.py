@@ -123,6 +123,7 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(saved, content, messa
         (ENTRY | {"enabled": "maybe"}, "enabled"),
         (ENTRY | {"disabledTools": {"a": 1}}, "disabledTools must be a list of names"),
         (ENTRY | {"env": {"K": "{file:absent}"}}, "cannot read {file:absent}"),
+        (ENTRY | {"env": {"K": "{file:~nobody-here/key}"}}, "cannot read {file:~nobody-here/key}"),
     ],
     ids=lambda _: "",
 )
@@ -242,3 +243,44 @@ def test_a_key_in_a_header_is_masked_also_where_an_error_escapes_it():
     assert (
         transport.explain(OSError("no ?key=hunter2%2B%2F%3D%3D")) == "OSError: no ?key=**********"
     )
+
+
+@pytest.mark.parametrize("name", ["X-Api-Key", "CF-Access-Client-Secret", "X-Password", "Cookie"])
+def test_a_credential_in_any_header_is_masked(name):
+    headers = {name: "hunter2hunter2", "X-Region": "eu-central-1"}
+    config = read_config({"s": {"url": "http://127.0.0.1/mcp", "headers": headers}})["s"]
+    told = HttpClientTransport(config).explain(OSError("no hunter2hunter2 in eu-central-1"))
+    assert told == "OSError: no ********** in eu-central-1"
+
+
+@pytest.mark.parametrize(
+    ("url", "secret"),
+    [
+        ("http://127.0.0.1/mcp?region=eu-central-1&apiKey=hunter2%2Bhunter2", "hunter2+hunter2"),
+        ("http://me:hunter2hunter2@127.0.0.1/mcp", "hunter2hunter2"),
+    ],
+)
+def test_a_credential_in_the_url_is_masked(url, secret):
+    transport = HttpClientTransport(read_config({"s": {"url": url}})["s"])
+    told = transport.explain(OSError(f"no {secret} in eu-central-1"))
+    assert told == "OSError: no ********** in eu-central-1"
+
+
+def test_a_server_that_prints_its_credentials_as_it_fails_does_not_tell_the_model(
+    saved, inprocess, caplog
+):
+    script = "import os, sys; sys.exit(' '.join(map(os.getenv, sys.argv[1:])))"
+    entry = {
+        "command": sys.executable,
+        "args": ["-c", script, "API_KEY", "DB_PASSWORD", "DATABASE", "KEY_FILE"],
+        "envFile": str(saved("DB_PASSWORD=hunter2-file", ".env")),
+        "env": {
+            "API_KEY": "hunter2-env",
+            "DATABASE": "pg://me:hunter2-url@db",
+            "KEY_FILE": "/etc/a.pem",
+        },
+    }
+    with Scheduler([], mcp={"s": entry}) as scheduler:
+        error = one(scheduler, "s__read").error
+    assert error.endswith("********** ********** pg://me:**********@db /etc/a.pem")
+    assert "hunter2" not in caplog.text

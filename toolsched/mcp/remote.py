@@ -2,11 +2,10 @@
 
 import json
 import math
-import re
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import Any
@@ -22,9 +21,6 @@ from mcp.shared.message import SessionMessage
 from toolsched.mcp.config import ServerConfig
 from toolsched.mcp.oauth import advice, auth_for
 from toolsched.mcp.transport import ClientTransport, Streams, current_http_call
-from toolsched.values.masking import masked
-
-_SHORTEST_SECRET = 8  # characters; a shorter value would mask plain words
 
 
 class _RemoteTransport(ClientTransport):
@@ -39,18 +35,17 @@ class _RemoteTransport(ClientTransport):
         super().__init__(config)
         self._tokens: deque[str] = deque(maxlen=10)  # the latest that were sent
 
-    def explain(self, error: BaseException) -> str:
-        """Without credentials, which a server or the HTTP library may have quoted."""
+    def _given(self) -> Iterable[tuple[str, str]]:
+        tokens = (("Authorization", token) for token in self._tokens)
+        return [("url", self.config.url), *self.config.headers.items(), *tokens]
+
+    def _why(self, error: BaseException) -> str:
         cause = error if isinstance(error, OAuthError) else error.__cause__
         if isinstance(cause, OAuthError):
-            text = advice(cause, self.config)
-        elif isinstance(error, httpx2.HTTPStatusError):  # it quotes the URL, which may hold a key
-            text = _status(error.response)
-        else:
-            text = super().explain(error)
-        keys = (v for k, v in self.config.headers.items() if re.search("(?i)auth|key|token", k))
-        words = " ".join((*self._tokens, *keys)).split()
-        return masked(text, [word for word in words if len(word) >= _SHORTEST_SECRET])
+            return advice(cause, self.config)
+        if isinstance(error, httpx2.HTTPStatusError):  # it quotes the URL, which may hold a key
+            return _status(error.response)
+        return super()._why(error)
 
     def _http_client(self) -> httpx2.AsyncClient:
         self._auth = auth_for(self.config)

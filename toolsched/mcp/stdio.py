@@ -12,7 +12,7 @@ import re
 import shutil
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -39,6 +39,7 @@ _LAST_OUTPUT = 0.1  # seconds for the pipes of an ended server to empty
 class StdioClientTransport(ClientTransport, asyncio.SubprocessProtocol):
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config)
+        self._env: dict[str, str] = {}
         self._line = bytearray()
         self._tail = b""
         self._exited = asyncio.Event()
@@ -48,7 +49,7 @@ class StdioClientTransport(ClientTransport, asyncio.SubprocessProtocol):
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Streams]:
         config = self.config
-        env = get_default_environment() | config.environment()
+        self._env = env = get_default_environment() | config.environment()
         command = _command_line(config, env.get("PATH"))
         with self._inbox, self._received:
             self._child, _ = await asyncio.get_running_loop().subprocess_exec(
@@ -62,8 +63,11 @@ class StdioClientTransport(ClientTransport, asyncio.SubprocessProtocol):
                 stdin.close()
                 await shielded(asyncio.create_task(self._stop()))
 
-    def explain(self, error: BaseException) -> str:
-        why = super().explain(error)
+    def _given(self) -> Iterable[tuple[str, str]]:
+        return [*self._env.items(), *(("argument", each) for each in self.config.args)]
+
+    def _why(self, error: BaseException) -> str:
+        why = super()._why(error)
         if self._exited.is_set() and isinstance(error, ConnectionClosedError):
             why = f"it exited with code {self._child.get_returncode()}"
         tail = printable(self._tail.decode(errors="replace")).strip()

@@ -1,21 +1,29 @@
 """`ClientTransport`: one way of reaching a server, for the life of one session."""
 
 import asyncio
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import parse_qsl, unquote
 
 from mcp import types
 from mcp.shared.exceptions import MCPError
 from pydantic import ValidationError
 
 from toolsched.mcp.config import ServerConfig
+from toolsched.values.masking import masked
 from toolsched.values.text import describe, label, problems, to_json
 
 Streams = tuple[Any, Any]
 """What `mcp.Client` reads messages from and writes them to."""
+
+_SECRET_NAME = re.compile("(?i)(auth|key|token|secret|passw|cookie)(?!.*(path|file|dir)$)")
+_PASSWORD_IN_URL = re.compile("://[^/:@]*:([^/@]+)@")
+_SHORTEST_SECRET = 8  # characters; a shorter value would mask plain words
 
 
 @dataclass
@@ -57,12 +65,30 @@ class ClientTransport(ABC):
         return None
 
     def explain(self, error: BaseException) -> str:
-        """Why a request failed, with whatever else the transport has seen."""
+        """Why a request failed, without the credentials that a server or a library has quoted."""
+        secrets = [each for each in _credentials(self._given()) if len(each) >= _SHORTEST_SECRET]
+        return masked(self._why(error), secrets)
+
+    @abstractmethod
+    def _given(self) -> Iterable[tuple[str, str]]:
+        """The names and values that the server has been given, any of which may be secret."""
+
+    def _why(self, error: BaseException) -> str:
+        """The error's message, with whatever else the transport has seen."""
         if isinstance(error, ValidationError):
             return f"its answer is not valid MCP: {problems(error, 3)}"
         if isinstance(error, MCPError):
             return describe(error.__cause__) if error.__cause__ else _told(error)
         return str(error) if type(error) is TimeoutError else describe(error)
+
+
+def _credentials(given: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """The words of each value whose name suggests a secret, and the secrets within URLs."""
+    for name, value in given:
+        if _SECRET_NAME.search(name):
+            yield from value.split()
+        yield from map(unquote, _PASSWORD_IN_URL.findall(value))
+        yield from _credentials(parse_qsl(value.partition("?")[2]))
 
 
 def _told(error: MCPError) -> str:

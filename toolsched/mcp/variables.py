@@ -58,10 +58,10 @@ class Variables:
 
     def _value(self, found: re.Match[str], for_a_shell: bool) -> str:
         if found["file"]:
+            # `Path.expanduser` would raise for an unknown user.
+            path = self._folder / os.path.expanduser(found["file"])  # noqa: PTH111
             try:
-                return (
-                    (self._folder / Path(found["file"]).expanduser()).read_text("utf-8-sig").strip()
-                )
+                return path.read_text("utf-8-sig").strip()
             except OSError as error:
                 raise ValueError(f"cannot read {label(found[0], 200)}: {error.strerror}") from None
         loose = found["bare"] or found["windows"]
