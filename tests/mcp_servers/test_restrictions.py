@@ -100,6 +100,13 @@ def test_a_setting_that_forbids_nothing_of_a_server_leaves_it_whole(settings, ca
     assert not caplog.records
 
 
+def test_what_stands_beside_bare_entries_forbids_too():
+    servers = {name: {"command": "run", "disabledTools": []} for name in ("s", "tools")}
+    found = read_config(servers | {"permissions": {"deny": ["mcp__s__purge"]}})
+    assert list(filter(found["s"].offers, TOOLS)) == ["read", "read_all"]
+    assert list(filter(found["tools"].offers, TOOLS)) == TOOLS
+
+
 def test_a_server_may_be_denied_by_its_url():
     servers = {name: {"url": f"https://{name}.example/mcp"} for name in ("crm", "mail")}
     denied = [{"serverUrl": "https://crm.example/*"}]

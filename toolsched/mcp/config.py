@@ -44,8 +44,10 @@ def read_config(source: McpSource, home: Path | None = None) -> dict[str, Server
     except ValueError as error:
         raise ConfigError(f"{where}: {error}") from None
 
+    if entries is document:  # a bare entry may be named as a group of settings is, such as "tools"
+        layers = [{key: value for key, value in document.items() if not is_entry(value)}]
     restrictions = Restrictions()
-    own = [] if entries is document else [(where, layer) for layer in layers]
+    own = [(where, layer) for layer in layers]
     for file, settings in (*own, *(companions(path) if path else ())):
         restrictions.add(settings, file)
 
