@@ -64,6 +64,7 @@ def test_resources_are_shown_as_their_text_or_their_address(answer):
         (['{"a":  1}'], {"a": 1}, '{"a":  1}', None),
         (["1", "2"], {"result": [1, 2]}, "1\n2", None),
         (["done"], {"note": "done", "rows": [7]}, 'done\n{"rows": [7]}', None),
+        (["1"], {"rows": 1, "is_cut": True}, '1\n{"is_cut": true}', None),
         ([], {"rows": []}, '{"rows": []}', None),
     ],
 )

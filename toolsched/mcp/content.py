@@ -73,14 +73,19 @@ def _untold(result: types.CallToolResult, texts: list[str], media: Sequence[Medi
     told = [*texts, *decoded, texts, decoded, "\n".join(texts)] if texts else []
     told += [blocks] if blocks else []
     if isinstance(rest, dict) and rest not in told:
-        rest = {key: value for key, value in rest.items() if value not in told}
-    if rest == {} or rest in told:
+        rest = {key: value for key, value in rest.items() if not _is_among(value, told)}
+    if rest == {} or _is_among(rest, told):
         return []
     line = to_json(rest)
     for number, each in enumerate(media, 1):
         if each.data:
             line = line.replace(base64.b64encode(each.data).decode(), f"[attachment {number}]")
     return [line]
+
+
+def _is_among(value: Any, told: list[Any]) -> bool:
+    """As `in`, except that the text "1" does not tell a member that is true."""
+    return any(value is each for each in told) if isinstance(value, bool) else value in told
 
 
 def _decoded(text: str) -> Any:
