@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -123,6 +124,15 @@ def test_close_leaves_no_process_and_later_calls_say_so(quirk):
     eventually(lambda: not is_alive(helper))
     assert "the scheduler is closed" in one(scheduler, "s__count").error
     scheduler.close()
+
+
+def test_an_exit_handler_may_close_a_scheduler_whose_servers_have_been_stopped():
+    script = (
+        "import atexit, toolsched; atexit.register(lambda: scheduler.close());"
+        f"scheduler = toolsched.Scheduler([], mcp={{'s': {unruly()}}}, backend='inprocess')"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 def test_close_interrupts_a_running_call(tmp_path):

@@ -55,9 +55,11 @@ class McpServers:
             raise
 
     def close(self) -> None:
-        """Calls that are still running are interrupted."""
+        """Stop the servers, if they still run. Calls in progress are interrupted."""
+        if self not in _open:
+            return
+        _open.remove(self)
         atexit.unregister(self.close)
-        _open.discard(self)
         loop = self._loop()
         asyncio.run_coroutine_threadsafe(self._close(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
