@@ -90,6 +90,12 @@ async def test_a_mistake_is_an_error_at_the_start(served, servers, complaint):
         await served(FILE, mcp=configure("mine", servers))
 
 
+async def test_a_malformed_url_costs_only_its_own_server(served):
+    FILE.write_text("gateway.list_wait = 60")
+    config = configure("mine", {"bad": {"url": "https://[your-domain/mcp"}, "good": unruly()})
+    assert await served(FILE, mcp=config) == {"good"}
+
+
 async def test_an_address_that_others_can_reach_needs_a_token():
     with pytest.raises(ConfigError, match="set one in TOOLSCHED_GATEWAY__TOKEN"):
         await launch.run_gateway(None, {"tools": ["mine.py"]}, "0.0.0.0", 0)

@@ -14,8 +14,18 @@ from mcp import Client, MCPError, types
 from mcp.shared.subscriptions import ResourceUpdated, ToolsListChanged, event_from_wire
 from PIL import Image
 
-from tests.support.gateways import MODES, answering, names, on_http, said, text_of, upstream
+from tests.support.gateways import (
+    MODES,
+    answering,
+    names,
+    on_http,
+    on_stdio,
+    said,
+    text_of,
+    upstream,
+)
 from tests.support.images import picture
+from tests.support.mcp_servers import unruly
 from tests.support.mcp_upstream import AUDIO, IMAGE, embedded, text
 from tests.support.waiting import eventually
 
@@ -318,3 +328,19 @@ async def test_an_upstream_that_dies_is_started_again_with_its_watches(gateway):
         assert await said(client, "modern__test_simple_text")
         assert await said(client, "legacy__counter") == "1"
         assert json.loads(await said(client, "legacy__about"))["watched"] == ["test://legacy"]
+
+
+async def test_an_error_that_is_not_valid_mcp_is_still_a_result(tmp_path):
+    contents = [{}, {"content": "No."}, {"content": [{"type": "hologram"}]}]
+    async with on_stdio(tmp_path, {"s": unruly()}) as client:
+        for content in contents:
+            got = await client.call_tool("s__answer", {"result": content | {"isError": True}})
+            assert got.is_error and "not valid MCP" in text_of(got)
+
+
+async def test_a_client_is_not_told_that_a_tool_only_reads_if_an_override_doubts_it(tmp_path):
+    settings = "mcp_overrides = {s.tools.watch.read_only = false, t.trust_hints = false}"
+    async with on_stdio(tmp_path, {"s": unruly(), "t": unruly()}, settings=settings) as client:
+        tools = (await client.list_tools()).tools
+    readers = [tool.name for tool in tools if tool.annotations and tool.annotations.read_only_hint]
+    assert readers == ["s__about", "s__answer", "read_spill"]

@@ -91,5 +91,8 @@ def _upstreams(settings: Settings, port: int | None) -> dict[str, ServerConfig |
 def _is_gateway(config: ServerConfig, port: int | None) -> bool:
     if config.command:
         return bool(_SERVE.search(" ".join([config.command, *config.args])))
-    address = urlsplit(config.url)
+    try:
+        address = urlsplit(config.url)
+    except ValueError:  # the server will fail to start, with a warning
+        return False
     return address.netloc.endswith(f":{port}") and is_loopback(address.hostname or "")

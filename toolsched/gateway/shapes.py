@@ -27,10 +27,15 @@ def cap_of(tool: AnyTool | None, policy: SpillPolicy) -> int | None:
 
 
 def described(tool: AnyTool, cap: int | None) -> types.Tool:
+    """The tool as the gateway lists it, given the cap on its results."""
     if isinstance(tool, McpTool):
-        # Given an output schema, a client refuses the preview of a spilled result.
-        schema = tool.listed.output_schema if cap is None else None
-        return tool.listed.model_copy(update={"name": tool.name, "output_schema": schema})
+        listed = tool.listed.model_copy(update={"name": tool.name})
+        if cap is not None:  # given an output schema, a client refuses the preview of a spill
+            listed.output_schema = None
+        if listed.annotations and listed.annotations.read_only_hint and not tool.hints.read_only:
+            # An override doubts the hint, on which a client sends calls out of order, and unasked.
+            listed.annotations = listed.annotations.model_copy(update={"read_only_hint": False})
+        return listed
     annotations = types.ToolAnnotations(
         read_only_hint=tool.hints.read_only,
         destructive_hint=tool.hints.destructive,
@@ -54,7 +59,7 @@ def answered(result: Result, caller: McpCaller, cap: int | None) -> Json:
             raise answer
         answer = None
     if answer and bool(answer.get("isError")) != (result.status == "error"):
-        answer = None  # it came after the call's timeout, or was not valid
+        answer = None  # it came after the call's timeout
     if answer and (is_input_required(answer) or _fits(answer, result, cap, caller.is_modern)):
         return relayed(answer)
     result = Album(STRICTEST).fit(result)  # the client may be talking to any provider

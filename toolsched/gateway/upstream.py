@@ -21,7 +21,7 @@ from mcp.shared.subscriptions import (
 from mcp.types.methods import INPUT_REQUIRED_METHODS, is_input_required
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
-from toolsched.core.errors import ConfigError
+from toolsched.core.errors import ConfigError, ToolError
 from toolsched.gateway.attribution import OpenCalls
 from toolsched.gateway.caller import (
     LOG_LEVELS,
@@ -79,7 +79,13 @@ class Upstream(Connection):
     async def call(
         self, tool: str, arguments: dict[str, Any], read_only: bool
     ) -> types.CallToolResult:
-        return await self._for_caller(partial(super().call, tool, arguments, read_only), read_only)
+        send = partial(super().call, tool, arguments, read_only)
+        try:
+            return await self._for_caller(send, read_only)
+        except ToolError:
+            if (caller := current_caller.get()) and isinstance(caller.answer, dict):
+                caller.answer = None  # `_carry` kept it before the SDK found it not valid
+            raise
 
     async def request(self, method: str, params: Json) -> Json:
         """Any request that changes nothing. Raises the server's `MCPError`, or `ToolError`."""
