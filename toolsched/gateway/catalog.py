@@ -6,8 +6,6 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from mcp import types
-
 from toolsched.core.errors import ConfigError
 from toolsched.gateway.upstream import Upstream
 from toolsched.mcp.tool import McpTool, check_names
@@ -37,20 +35,20 @@ class Catalog:
         self._faults = {each: f"the MCP server '{each.name}' is starting" for each in upstreams}
         self._refreshing: dict[Upstream, asyncio.Task[None]] = {}
         self._stale: set[Upstream] = set()
-        self._mistakes: list[ConfigError] | None = []
+        self._mistakes: list[ConfigError] | None = []  # gathered for `start` to raise, then `None`
 
     async def start(self, patience: float) -> None:
-        """Upstreams that take longer join later. Raises `ConfigError` for a clash of names."""
+        """List the upstreams' tools. Those that take over `patience` seconds join later.
+
+        Raises `ConfigError` for a clash of names or a mistaken override.
+        """
         self._publish(self._served)
         self.retry()
-        await self.settled(patience)
+        if self._refreshing:
+            await asyncio.wait(self._refreshing.values(), timeout=patience)
         mistakes, self._mistakes = self._mistakes, None
         if mistakes:
             raise mistakes[0]
-
-    async def settled(self, patience: float) -> None:
-        if self._refreshing:
-            await asyncio.wait(self._refreshing.values(), timeout=patience)
 
     def retry(self) -> None:
         """Try again, in the background, the upstreams that are down."""
@@ -78,27 +76,27 @@ class Catalog:
             del self._refreshing[upstream]
 
     async def _list(self, upstream: Upstream) -> None:
-        self._take(upstream, *await upstream.list_tools())
-
-    def _take(self, upstream: Upstream, listed: list[types.Tool], fault: str | None) -> None:
         """A list that cannot be had or used leaves the upstream with the tools that it had."""
+        listed, fault = await upstream.list_tools()
         had = self._served[upstream]
         try:
             if not (fault or had):
-                check_names(upstream, listed, upstream.local)
+                check_names(upstream, listed)
             if (listed or not fault) and listed != [tool.listed for tool in had]:
-                tools = [McpTool(upstream, each, upstream.local) for each in listed]
+                tools = [McpTool(upstream, each) for each in listed]
                 self._publish(self._served | {upstream: tools})
                 self._on_change()
         except ConfigError as error:
             if self._mistakes is not None:
-                return self._mistakes.append(error)
+                self._mistakes.append(error)
+                return
             fault = str(error)
-        if fault and fault != self._faults.get(upstream):
+        if not fault:
+            self._faults.pop(upstream, None)
+        elif fault != self._faults.get(upstream):
+            self._faults[upstream] = fault
             logger.warning("Tools are missing, as %s", printable(fault))
-        self._faults.pop(upstream, None)
-        self._faults |= {upstream: fault} if fault else {}
-        return self._publish(self._served)
+        self._publish(self._served)
 
     def _publish(self, served: dict[Upstream, list[McpTool]]) -> None:
         tools = [*self._own, *(tool for each in served.values() for tool in each)]

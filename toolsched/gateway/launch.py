@@ -14,7 +14,8 @@ from urllib.parse import urlsplit
 from toolsched.core.errors import ConfigError
 from toolsched.gateway.server import Gateway
 from toolsched.gateway.transports import HttpEndpoint, StdioEndpoint, is_loopback
-from toolsched.mcp.config import ServerConfig, read_config
+from toolsched.mcp.config import read_config
+from toolsched.mcp.entry import ServerConfig
 from toolsched.mcp.overrides import check_servers
 from toolsched.scheduler import Scheduler
 from toolsched.settings import Settings, load_settings

@@ -24,7 +24,7 @@ from toolsched.gateway.client_run import ClientRun, Notify
 from toolsched.gateway.events import tell_client
 from toolsched.gateway.relay import LISTS, Relay
 from toolsched.gateway.upstream import VERSION, Upstream
-from toolsched.mcp.config import ServerConfig
+from toolsched.mcp.entry import ServerConfig
 from toolsched.mcp.overrides import ServerOverride
 from toolsched.mcp.tool import McpTool
 from toolsched.scheduler import Scheduler

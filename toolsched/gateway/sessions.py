@@ -156,13 +156,13 @@ class HttpSessions:
 
     def _on_idle(self, id_: str, session: _HttpSession) -> None:
         if not session.is_established:
-            return self._end(id_, session)
+            self._end(id_, session)
+            return
         loop = asyncio.get_running_loop()
         self._idle[id_] = loop.call_later(_IDLE_SECONDS, self._end, id_, session)
         if len(self._idle) > MOST_IDLE:
             oldest = next(iter(self._idle))
             self._end(oldest, self._live[oldest])
-        return None
 
     def _end(self, id_: str, session: _HttpSession) -> None:
         """Suspend a session that is established, and forget any other."""

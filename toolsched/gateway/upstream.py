@@ -31,8 +31,8 @@ from toolsched.gateway.caller import (
     current_caller,
     unknown_state,
 )
-from toolsched.mcp.config import ServerConfig
 from toolsched.mcp.connection import Connection, progress_callback
+from toolsched.mcp.entry import ServerConfig
 from toolsched.mcp.listing import mend_listings
 from toolsched.mcp.overrides import ServerOverride
 from toolsched.mcp.transport import ClientTransport
@@ -61,8 +61,6 @@ class Upstream(Connection):
 
     def __init__(self, name: str, config: ServerConfig, local: ServerOverride, hear: Hear) -> None:
         super().__init__(name, config, local, asyncio.get_running_loop)
-        self.local = local
-        self.prefix = local.prefix_for(name)
         self.capabilities = types.ServerCapabilities()
         self.instructions: str | None = None
         self._hear = hear

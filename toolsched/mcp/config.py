@@ -10,8 +10,7 @@ from pydantic import ValidationError
 
 from toolsched.core.errors import ConfigError
 from toolsched.extras import require_extra
-from toolsched.mcp.entry import SECTIONS, SignIn, is_entry, is_off, read_entry
-from toolsched.mcp.entry import ServerConfig as ServerConfig
+from toolsched.mcp.entry import SECTIONS, ServerConfig, SignIn, is_entry, is_off, read_entry
 from toolsched.mcp.files import companions, load, project_of, projects
 from toolsched.mcp.restrictions import Restrictions
 from toolsched.mcp.variables import Variables

@@ -12,7 +12,7 @@ from mcp.shared.dispatcher import ProgressFnT
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from toolsched.core.errors import ToolError, ToolInterrupted
-from toolsched.mcp.config import ServerConfig
+from toolsched.mcp.entry import ServerConfig
 from toolsched.mcp.listing import each_tool, mend_listings
 from toolsched.mcp.overrides import ServerOverride
 from toolsched.mcp.remote import HttpClientTransport, SseClientTransport
@@ -44,11 +44,12 @@ class Connection:
         loop: Callable[[], asyncio.AbstractEventLoop],
     ) -> None:
         self.name = name
+        self.local = local
+        prefix = name if local.prefix is None else local.prefix
+        self.prefix = prefix and f"{prefix}__"  # of the names of its tools and prompts
         self.offers, self.asks = config.offers, config.asks
         self._loop = loop
         self._config = config
-        self._start_timeout = local.start_timeout
-        self._overtime = local.overtime
         # Nearly every server knows the handshake, and an older one may die of the newer probe.
         self._mode = "auto" if local.prefer_modern else "legacy"
         self._sessions: list[McpSession] = []
@@ -100,7 +101,7 @@ class Connection:
         A server never answers a cancelled request, and only an answer shows that a write has
         ended. So one that merely timed out is first left to finish, for `overtime` seconds.
         """
-        return self._outlast(self._give_up, write, self._overtime if is_timed_out else 0)
+        return self._outlast(self._give_up, write, self.local.overtime if is_timed_out else 0)
 
     async def close(self) -> None:
         self._closed.set()
@@ -187,7 +188,7 @@ class Connection:
         lost = ToolInterrupted(fault("went away mid-call" if is_broken else "gave no answer"))
         if not (read_only or http_call.request_id is None):
             lost.ongoing = self._outlast(
-                session.wait_out_lost, http_call.request_id, self._overtime
+                session.wait_out_lost, http_call.request_id, self.local.overtime
             )
         return lost
 
@@ -206,7 +207,7 @@ class Connection:
         answer, session = asyncio.wrap_future(write), self._current()
         await asyncio.wait([answer], timeout=patience)
         if answer.cancel():
-            await (session.wait_out_cancelled if session else asyncio.sleep)(self._overtime)
+            await (session.wait_out_cancelled if session else asyncio.sleep)(self.local.overtime)
         elif isinstance(lost := answer.exception(), ToolInterrupted) and lost.ongoing:
             await asyncio.wrap_future(lost.ongoing)
 
@@ -246,11 +247,12 @@ class Connection:
 
     @asynccontextmanager
     async def _patience(self) -> AsyncIterator[None]:
+        seconds = self.local.start_timeout
         try:
-            async with asyncio.timeout(self._start_timeout):
+            async with asyncio.timeout(seconds):
                 yield
         except TimeoutError:
-            raise TimeoutError(f"no answer in {self._start_timeout:g} s (start_timeout)") from None
+            raise TimeoutError(f"no answer in {seconds:g} s (start_timeout)") from None
 
     def _fault(
         self, session: McpSession, what: str, error: Exception, status: str | None = None

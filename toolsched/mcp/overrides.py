@@ -72,11 +72,6 @@ class ServerOverride(BaseModel):
     def reach(self) -> Reach:
         return Reach.only(self.resource) if self.resource else ALL_BUT_NAMED
 
-    def prefix_for(self, server: str) -> str:
-        """What the names of the server's tools begin with."""
-        name = server if self.prefix is None else self.prefix
-        return name and f"{name}__"
-
     def claim(self, names: list[str]) -> Claim | None:
         """A claim on the paths in these arguments."""
         if not names:

@@ -18,7 +18,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared.message import SessionMessage
 
-from toolsched.mcp.config import ServerConfig
+from toolsched.mcp.entry import ServerConfig
 from toolsched.mcp.oauth import advice, auth_for
 from toolsched.mcp.transport import ClientTransport, Streams, current_http_call
 

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 
-from toolsched.mcp.config import ServerConfig
 from toolsched.mcp.connection import Connection
+from toolsched.mcp.entry import ServerConfig
 from toolsched.mcp.overrides import ServerOverride
 from toolsched.mcp.tool import McpTool, check_names
 from toolsched.threads import after_fork, never_finalize, new_loop, start_thread
@@ -30,11 +30,10 @@ class McpServers:
     ) -> None:
         self.tools: list[AnyTool] = []
         self.failures: dict[str, str] = {}
-        local = {name: overrides.get(name, ServerOverride()) for name in configs}
         self._lock = threading.Lock()
         self._running: tuple[asyncio.AbstractEventLoop, Future[None]] | None = None
         self._connections = [
-            Connection(name, config, local[name], self._loop)
+            Connection(name, config, overrides.get(name, ServerOverride()), self._loop)
             for name, config in configs.items()
             if config
         ]
@@ -45,11 +44,11 @@ class McpServers:
             for server, listing in listings.items():
                 listed, fault = listing.result()
                 if fault:
-                    self.failures[local[server.name].prefix_for(server.name)] = fault
+                    self.failures[server.prefix] = fault
                     logger.warning("Tools are missing, as %s", printable(fault))
                 else:
-                    check_names(server, listed, local[server.name])
-                self.tools += [McpTool(server, tool, local[server.name]) for tool in listed]
+                    check_names(server, listed)
+                self.tools += [McpTool(server, tool) for tool in listed]
         except BaseException:
             self.close()
             raise

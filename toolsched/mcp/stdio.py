@@ -23,7 +23,7 @@ from mcp.client.stdio import get_default_environment
 from mcp.shared.exceptions import ConnectionClosedError
 from mcp.shared.message import SessionMessage
 
-from toolsched.mcp.config import ServerConfig
+from toolsched.mcp.entry import ServerConfig
 from toolsched.mcp.transport import ClientTransport, Streams
 from toolsched.threads import shielded
 from toolsched.values.text import printable, to_json, utf8

@@ -11,7 +11,7 @@ from opentelemetry import trace
 from toolsched.core.errors import ConfigError, ToolError, ToolInterrupted
 from toolsched.mcp.connection import Connection
 from toolsched.mcp.content import render, value_schema
-from toolsched.mcp.overrides import ServerOverride, ToolOverride
+from toolsched.mcp.overrides import ToolOverride
 from toolsched.tools.render import Rendered
 from toolsched.tools.tool import Hinting, Tool
 from toolsched.values.text import label, to_json
@@ -20,8 +20,8 @@ from toolsched.values.text import label, to_json
 class McpTool(Tool[..., Any]):
     """A tool that a server has `listed`, with the user's overrides applied."""
 
-    def __init__(self, server: Connection, listed: types.Tool, local: ServerOverride) -> None:
-        self._server = server
+    def __init__(self, server: Connection, listed: types.Tool) -> None:
+        self._server, local = server, server.local
         self.listed = listed
         self.reach = local.reach
         self._needs_tasks = bool(listed.execution and listed.execution.task_support == "required")
@@ -38,7 +38,7 @@ class McpTool(Tool[..., Any]):
         asks = server.asks(listed.name, read_only=bool(hints.read_only))
         super().__init__(
             fn=self._call,
-            name=local.prefix_for(server.name) + listed.name,
+            name=server.prefix + listed.name,
             description=listed.description or listed.title or "",
             parameters=listed.input_schema,
             hints=Hinting(hints, own.by_argument),
@@ -70,10 +70,10 @@ class McpTool(Tool[..., Any]):
             raise given_up from error
 
 
-def check_names(server: Connection, listed: Sequence[types.Tool], local: ServerOverride) -> None:
+def check_names(server: Connection, listed: Sequence[types.Tool]) -> None:
     """A misspelt override would leave a writer running beside readers, so it is an error."""
     schemas = {tool.name: tool.input_schema for tool in listed}
-    for name, own in local.tools.items():
+    for name, own in server.local.tools.items():
         if not server.offers(name):
             continue
         if name not in schemas:

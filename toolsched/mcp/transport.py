@@ -14,7 +14,7 @@ from mcp import types
 from mcp.shared.exceptions import MCPError
 from pydantic import ValidationError
 
-from toolsched.mcp.config import ServerConfig
+from toolsched.mcp.entry import ServerConfig
 from toolsched.values.masking import masked
 from toolsched.values.text import describe, label, problems, to_json
 
