@@ -37,6 +37,7 @@ class OpenCalls:
         self._one_at_a_time = asyncio.Lock()
 
     async def make(self, caller: McpCaller, send: Callable[[], Awaitable[T]], read_only: bool) -> T:
+        """Send a request as the caller's. A read whose question was refused is sent again."""
         call = _OpenCall(caller)
         try:
             result = await self._make(call, send)

@@ -93,7 +93,7 @@ class McpCaller:
         return modes is not None and ("form" in modes or "url" not in modes)
 
     def start(self, work: Coroutine[Any, Any, Json]) -> None:
-        """In a task of its own, which may outlive the request: see `Callers`."""
+        """Do the work in a task of its own, which may outlive the request: see `Callers`."""
         variables = copy_context()
         variables.run(current_caller.set, self)
         variables.run(report_to, self.report)  # for a request that is relayed, and is no call

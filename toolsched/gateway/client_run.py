@@ -96,7 +96,7 @@ class ClientRun:
         return Call(id=str(next(self._numbers)), name=name, arguments=arguments)
 
     async def submit(self, call: Call, client_name: str | None) -> Result:
-        """Raises `ToolschedError` if there is no run to take the call."""
+        """Run a call in the client's run. Raises `ToolschedError` if there is none to take it."""
         self._calls += 1
         if self._idle:
             self._idle.cancel()

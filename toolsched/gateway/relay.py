@@ -27,7 +27,10 @@ LISTS = {
 
 
 class Relay:
-    """A list waits `patience` seconds for an upstream, and then makes do with what it last gave."""
+    """Serves prompts, resources and completions from the upstreams.
+
+    A list waits `patience` seconds for an upstream, and then makes do with what it last gave.
+    """
 
     def __init__(self, upstreams: Sequence[Upstream], patience: float) -> None:
         self._upstreams = upstreams
@@ -62,7 +65,7 @@ class Relay:
         return relayed({"completion": {"values": []}})
 
     async def watch(self, uri: str) -> None:
-        """Each `watch` has its `unwatch`, even if it is cancelled."""
+        """Subscribe to a resource. Call `unwatch` once for each call, even a cancelled one."""
         self._watchers[uri] += 1
         for upstream in await self._holders(uri):
             resources = upstream.capabilities.resources

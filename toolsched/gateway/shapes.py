@@ -50,7 +50,11 @@ def described(tool: AnyTool, cap: int | None) -> types.Tool:
 
 
 def answered(result: Result, caller: McpCaller, cap: int | None) -> Json:
-    """The upstream's own answer if it is what the result tells, and within the cap."""
+    """A call's result as the client gets it.
+
+    That is the upstream's own answer if it agrees with the result and is within the cap, and
+    otherwise the result's bounded text and media. Raises an upstream's error that a client acts on.
+    """
     answer = caller.answer if result.status in ("ok", "error") else None
     caller.answer = None  # it may be huge, and only the collector frees a caller
     if isinstance(answer, MCPError):

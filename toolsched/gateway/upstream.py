@@ -57,7 +57,10 @@ _ALL_LISTS = {f"{name}_list_changed": True for name in ("tools", "prompts", "res
 
 
 class Upstream(Connection):
-    """`hear` gets the server's changes, and what it says outside any one client's call."""
+    """One server behind the gateway, shared by all clients.
+
+    `hear` gets the server's changes, and what it says outside any one client's call.
+    """
 
     def __init__(self, name: str, config: ServerConfig, local: ServerOverride, hear: Hear) -> None:
         super().__init__(name, config, local, asyncio.get_running_loop)
@@ -215,7 +218,10 @@ class Upstream(Connection):
             await _set(client, "logging/setLevel", {"level": level})
 
     async def _ask_for(self, caller: McpCaller, message: Any, send: Send) -> Json:
-        """A modern client takes a modern server's questions as they are. Any other is asked."""
+        """Send the request, and send it again with the client's answers while the server asks.
+
+        A modern client that made the request itself gets the questions as its result instead.
+        """
         retry = message
         for _ in range(_MOST_ROUNDS):
             answer = await send(retry)

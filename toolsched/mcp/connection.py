@@ -124,6 +124,7 @@ class Connection:
         )
 
     async def _request(self, send: _Send[T], read_only: bool) -> T:
+        """Send in the current session, and once more in a new one if the server has lost that."""
         with suppress(SessionNotFoundError):  # a restarted server refuses the request unread
             return await self._use(await self._connect(), send, read_only)
         session = await self._connect()
@@ -157,9 +158,10 @@ class Connection:
             raise self._failure(session, http_call, error, read_only) from None
 
     async def _replace_if_forgotten(self, session: McpSession) -> bool:
-        """Servers say in many ways that they have forgotten a session, so their words are not read.
+        """Whether the server has forgotten the session, in which case a new one is now open.
 
-        It is forgotten if the server no longer lists its tools there, yet opens another session.
+        Servers say so in many ways, so their words are not read. A session is forgotten if the
+        server no longer lists its tools there, yet opens another.
         """
         if not (session.transport.may_forget and await session.refuses(Client.list_tools)):
             return False
@@ -173,6 +175,8 @@ class Connection:
     def _failure(
         self, session: McpSession, http_call: HttpCall, error: Exception, read_only: bool
     ) -> ToolError:
+        """The error for a failed request: `ToolInterrupted` if it may have taken effect."""
+
         def fault(what: str) -> str:
             return self._fault(session, what, error, http_call.status)
 

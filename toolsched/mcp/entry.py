@@ -158,7 +158,7 @@ def is_entry(value: Any) -> bool:
 
 
 def is_off(entry: Any) -> bool:
-    """Raises `ValueError` for a switch that is neither on nor off."""
+    """Whether a key such as `disabled` switches it off. Raises `ValueError` if one is unclear."""
     if not isinstance(entry, Mapping):
         return entry is False
     switches = {k: v for k, v in entry.items() if words(k) in _OFF_WHEN and v is not None}
@@ -167,9 +167,9 @@ def is_off(entry: Any) -> bool:
 
 
 def read_entry(name: str, entry: Any, variables: Variables, where: str) -> ServerConfig:
-    """Raises `ValueError` for a bad entry, or a key that is not understood and may restrict.
+    """Read one server's entry. A key that is neither followed nor harmless is named in a warning.
 
-    Any other key is followed, harmless, or named in a warning.
+    Raises `ValueError` for a bad entry, or a key that is not understood and may restrict.
     """
     if not isinstance(entry, Mapping):
         raise ValueError('it must be an object, with a "command" or a "url"')
@@ -188,7 +188,7 @@ def read_entry(name: str, entry: Any, variables: Variables, where: str) -> Serve
 
 
 def _flat(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """Zed nests the command with its arguments, and opencode lists them together."""
+    """The entry with `command` and `args` at its top. Zed nests them, and opencode joins them."""
     flat = dict(entry)
     for key in ("transport", "command"):
         if isinstance(flat.get(key), Mapping):

@@ -26,7 +26,7 @@ _GEMINI_SWITCHES = "mcp-server-enablement.json"
 
 
 def load(path: Path, where: str) -> Any:
-    """Raises `ConfigError`, which calls the file `where`."""
+    """Parse TOML, or JSON with comments. Raises `ConfigError`, which calls the file `where`."""
 
     def members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).items():

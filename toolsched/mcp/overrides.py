@@ -37,7 +37,10 @@ class ToolOverride(Hints):
     spill: bool | int | None = None
 
     def hints(self, annotations: Mapping[str, Any]) -> Hints:
-        """MCP's `idempotentHint` means safe to repeat. It says nothing of overlapping."""
+        """The hints in a server's annotations, with this override applied.
+
+        MCP's `idempotentHint` means safe to repeat. It says nothing of overlapping.
+        """
         declared = Hints(
             read_only=annotations.get("readOnlyHint"),
             destructive=annotations.get("destructiveHint"),

@@ -87,7 +87,7 @@ class Restrictions:
         self._unknown: list[tuple[str, Any, str]] = []
 
     def add(self, settings: Mapping[str, Any], where: str) -> None:
-        """Raises `ConfigError` for a known key with a value that cannot be read."""
+        """Take in one file's settings. Raises `ConfigError` for a known key with a bad value."""
         try:
             for key, value in _flattened(settings):
                 if not self._take(key, value) and may_restrict(key, value):

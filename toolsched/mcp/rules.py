@@ -58,7 +58,10 @@ def names(key: str, value: Any) -> list[str]:
 
 
 def rules_for(server: str, patterns: Sequence[str], *, allows: bool) -> list[Rule]:
-    """A tool may be named alone or with its server, and Gemini CLI adds arguments in brackets."""
+    """The rules for a list of tools, however a client spells their names.
+
+    A tool may be named alone or with its server, and Gemini CLI adds arguments in brackets.
+    """
     prefixes = ["", f"mcp__{plain(server)}__", f"mcp_{server}_"]
     prefixes += [server + joint for joint in ("__", "/", ".", ":")]
     return [

@@ -20,9 +20,10 @@ logger = logging.getLogger("toolsched")
 
 
 class McpServers:
-    """A server that fails to start is left out, with a warning and an entry in `failures`.
+    """A scheduler's running servers, and their `tools`.
 
-    A forked child connects anew, to each server that it calls.
+    A server that fails to start is left out, with a warning, and `failures` has the reason under
+    its prefix. A forked child connects anew, to each server that it calls.
     """
 
     def __init__(

@@ -17,7 +17,10 @@ _PROBE_SECONDS = 2
 
 
 class McpSession:
-    """It has a task of its own, as the SDK's client must be entered and left in the same one."""
+    """Holds the SDK's client open. `client` is done when the handshake has succeeded or failed.
+
+    It has a task of its own, as that client must be entered and left in the same one.
+    """
 
     def __init__(self, transport: ClientTransport, open_client: _OpenClient) -> None:
         self.transport = transport

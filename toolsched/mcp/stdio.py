@@ -108,7 +108,7 @@ class StdioClientTransport(ClientTransport, asyncio.SubprocessProtocol):
                 self._inbox.send_nowait(SessionMessage(message))
 
     def _takes(self, notification: types.JSONRPCNotification) -> bool:
-        """Not in a flood, nor a malformed one, for which the SDK would log a traceback."""
+        """Whether to pass it on: not in a flood, nor if the SDK would log it as malformed."""
         if self._inbox.statistics().current_buffer_used > _MOST_UNREAD:
             return False
         with suppress(ValueError):
@@ -123,7 +123,7 @@ class StdioClientTransport(ClientTransport, asyncio.SubprocessProtocol):
         asyncio.get_running_loop().call_later(_LAST_OUTPUT, self._inbox.close)
 
     async def _stop(self) -> None:
-        """Its input has ended. Whatever is then left of its process group is ended too."""
+        """Give the server, whose input is closed, time to exit. Then end its process group."""
         await _within_patience(self._exited)
         if sys.platform != "win32":
             for number in (signal.SIGTERM, signal.SIGKILL):
@@ -149,7 +149,7 @@ class _Lines(ObjectSendStream[SessionMessage]):
 
 
 def _command_line(config: ServerConfig, path: str | None) -> list[str]:
-    """Some editors take the arguments within the command."""
+    """The program and its arguments, which some editors let stand within `command`."""
     for program, *words in ([config.command], config.command.split()):
         if found := shutil.which(program, path=path):
             return [found, *words, *config.args]

@@ -71,7 +71,10 @@ class McpTool(Tool[..., Any]):
 
 
 def check_names(server: Connection, listed: Sequence[types.Tool]) -> None:
-    """A misspelt override would leave a writer running beside readers, so it is an error."""
+    """Raise `ConfigError` if an override names a tool or an argument that the server lacks.
+
+    A misspelt one would leave a writer running beside readers.
+    """
     schemas = {tool.name: tool.input_schema for tool in listed}
     for name, own in server.local.tools.items():
         if not server.offers(name):

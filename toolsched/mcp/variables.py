@@ -1,4 +1,4 @@
-"""Fills in the variables of a config, as each client writes them. None stays in silence."""
+"""Fills in the variables of a config, as each client writes them, and warns of any that stay."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ _VARIABLE = re.compile(
 
 
 class Variables:
-    """`folder` holds the config's file, if it has one."""
+    """The values for one entry. `folder` holds the config's file, if it has one."""
 
     def __init__(self, folder: Path | None, where: str) -> None:
         self._folder, self._where = folder or Path.cwd(), where
