@@ -284,3 +284,14 @@ def test_a_server_that_prints_its_credentials_as_it_fails_does_not_tell_the_mode
         error = one(scheduler, "s__read").error
     assert error.endswith("********** ********** pg://me:**********@db /etc/a.pem")
     assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize("filler", [10, 950])
+def test_a_credential_in_a_flag_is_masked_wherever_the_output_is_cut(inprocess, filler):
+    script = f"import sys; sys.exit(' '.join([*sys.argv[1:], '.' * {filler}]))"
+    flags = ["--api-key", "hunter2hunter2", "--token=gatherer2", "--region", "eu-central-1"]
+    entry = {"command": sys.executable, "args": ["-c", script, *flags]}
+    with Scheduler([], mcp={"s": entry}) as scheduler:
+        error = one(scheduler, "s__read").error
+    assert "--token=********** --region eu-central-1" in error
+    assert "2" not in error.partition("stderr")[2]

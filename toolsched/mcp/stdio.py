@@ -14,6 +14,7 @@ import signal
 import sys
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from itertools import pairwise
 from typing import Any
 
 import anyio
@@ -64,13 +65,20 @@ class StdioClientTransport(ClientTransport, asyncio.SubprocessProtocol):
                 await shielded(asyncio.create_task(self._stop()))
 
     def _given(self) -> Iterable[tuple[str, str]]:
-        return [*self._env.items(), *(("argument", each) for each in self.config.args)]
+        yield from self._env.items()
+        for before, argument in pairwise(["", *self.config.args]):
+            if flag := re.fullmatch("(-[^=]+)=(.*)", argument):
+                yield flag[1], flag[2]
+            else:
+                yield before if re.fullmatch("-[^=]+", before) else "", argument
 
     def _why(self, error: BaseException) -> str:
         why = super()._why(error)
         if self._exited.is_set() and isinstance(error, ConnectionClosedError):
             why = f"it exited with code {self._child.get_returncode()}"
-        tail = printable(self._tail.decode(errors="replace")).strip()
+        # The first word of a tail that was cut may be the end of a secret, which no mask finds.
+        kept = re.sub(rb"^\S+", b"", self._tail) if len(self._tail) == _TAIL_BYTES else self._tail
+        tail = printable(kept.decode(errors="replace")).strip()
         return f"{why}. The end of its stderr:\n{tail}" if tail and self.is_over.is_set() else why
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
