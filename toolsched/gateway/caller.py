@@ -37,7 +37,7 @@ _CAPABILITY = {
     "roots/list": "roots",
 }
 
-current_caller: ContextVar["McpCaller | None"] = ContextVar("toolsched caller", default=None)
+current_mcp_caller: ContextVar["McpCaller | None"] = ContextVar("mcp caller", default=None)
 
 
 def is_modern(ctx: Context) -> bool:
@@ -95,7 +95,7 @@ class McpCaller:
     def start(self, work: Coroutine[Any, Any, Json]) -> None:
         """Do the work in a task of its own, which may outlive the request: see `Callers`."""
         variables = copy_context()
-        variables.run(current_caller.set, self)
+        variables.run(current_mcp_caller.set, self)
         variables.run(report_to, self.report)  # for a request that is relayed, and is no call
         self.task = asyncio.create_task(work, context=variables)
         self.task.add_done_callback(lambda _: self._news.put_nowait(None))

@@ -28,7 +28,7 @@ from toolsched.gateway.caller import (
     Json,
     McpCaller,
     Raw,
-    current_caller,
+    current_mcp_caller,
     unknown_state,
 )
 from toolsched.mcp.connection import Connection, progress_callback
@@ -84,7 +84,7 @@ class Upstream(Connection):
         try:
             return await self._for_caller(send, read_only)
         except ToolError:
-            if (caller := current_caller.get()) and isinstance(caller.answer, dict):
+            if (caller := current_mcp_caller.get()) and isinstance(caller.answer, dict):
                 caller.answer = None  # `_carry` kept it before the SDK found it not valid
             raise
 
@@ -133,14 +133,14 @@ class Upstream(Connection):
         return asyncio.create_task(following, context=contextvars.Context())
 
     async def _for_caller(self, send: Callable[[], Awaitable[T]], read_only: bool) -> T:
-        caller = current_caller.get()
+        caller = current_mcp_caller.get()
         return await (self._open_calls.make(caller, send, read_only) if caller else send())
 
     @asynccontextmanager
     async def _client(self, transport: ClientTransport, **options: Any) -> AsyncIterator[Client]:
         # Started for a client, and not to be listed, it is a restart: its tools may have changed.
-        changed = _LISTS if current_caller.get() else _LISTS[1:]
-        current_caller.set(None)  # the session outlives the call that started it
+        changed = _LISTS if current_mcp_caller.get() else _LISTS[1:]
+        current_mcp_caller.set(None)  # the session outlives the call that started it
         async with super()._client(
             transport,
             middleware=[self._carry],
@@ -177,7 +177,7 @@ class Upstream(Connection):
 
     async def _carry(self, message: Any, send: Send) -> Json:
         """Client middleware: makes a request on the caller's behalf, and keeps a call's answer."""
-        caller = current_caller.get()
+        caller = current_mcp_caller.get()
         if not caller or message.method not in INPUT_REQUIRED_METHODS:
             return await mend_listings(message, send)  # a layer of its own would slow every call
         caller.answer = None
@@ -236,13 +236,13 @@ class Upstream(Connection):
 
     async def _on_request(self, method: str, _: object, params: types.RequestParams) -> Any:
         # Over HTTP the SDK handles a request in the context of the call on whose stream it came.
-        caller = current_caller.get() or await self._open_calls.asker()
+        caller = current_mcp_caller.get() or await self._open_calls.asker()
         asked = params.model_dump(by_alias=True, mode="json", exclude_none=True)
         return await caller.ask({"method": method, "params": asked})
 
     async def _on_notification(self, message: types.ServerNotification | Exception) -> None:
         if isinstance(message, types.LoggingMessageNotification | types.ElicitCompleteNotification):
-            if caller := current_caller.get() or self._open_calls.caller():
+            if caller := current_mcp_caller.get() or self._open_calls.caller():
                 caller.tell(message)
             else:
                 self._hear(self, message)
