@@ -2,7 +2,10 @@
 
 import asyncio
 import base64
+import gc
 import threading
+import weakref
+from functools import partial
 from typing import Annotated
 
 import pytest
@@ -86,10 +89,11 @@ def test_a_tool_gets_what_langgraph_injects(scheduler, invoke):
     assert answers(model.seen) == [(True, f"me InMemoryStore 0.{n}") for n in range(2)]
 
 
-def test_a_command_updates_the_state_and_its_message_is_bounded(scheduler, invoke):
+@pytest.mark.parametrize("form", [ToolMessage, partial(dict, role="tool")], ids=["object", "dict"])
+def test_a_command_updates_the_state_and_its_message_is_bounded(scheduler, invoke, form):
     def rename(id_: Annotated[str, InjectedToolCallId]):
         """Change the user."""
-        message = ToolMessage("r" * 9000, tool_call_id=id_)
+        message = form(content="r" * 9000, tool_call_id=id_)
         return Command(update={"user": "new", "messages": [message]})
 
     graph = graph_of(ScheduledToolNode(scheduler, [rename]), ChatModel(turns=[["rename"]]), State)

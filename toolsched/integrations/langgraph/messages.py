@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import ToolMessage, convert_to_messages
 from langgraph.types import Command
 
 from toolsched.core.calls import Result, last_word
@@ -23,12 +23,19 @@ _INVALID = (
 
 
 def _message_in(answer: Any, batched: BatchedCall) -> ToolMessage | None:
-    """The call's message in what a tool returned: a message, a command, or a list of those."""
+    """The call's message in what a tool returned: a message, a command, or a list of those.
+
+    One that a command gives as a dict is converted in place, so that its text can be replaced.
+    """
     if isinstance(answer, ToolMessage):
         return answer if answer.tool_call_id == batched.id else None
     if isinstance(answer, Command):
         answer = list(answer.update.values()) if isinstance(answer.update, dict) else answer.update
         return _message_in(answer, batched)
+    for at, each in enumerate(answer if isinstance(answer, list) else ()):
+        is_message = isinstance(each, dict) and field(each, "role", "type") == "tool"
+        if is_message and each.get("tool_call_id") == batched.id:
+            answer[at] = convert_to_messages([each])[0]
     return next(filter(None, (_message_in(each, batched) for each in items(answer))), None)
 
 
