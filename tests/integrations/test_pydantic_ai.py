@@ -123,6 +123,21 @@ async def test_retries_and_failures_keep_their_meaning(agent_of):
         await agent_of(turn[1:2], turn[1:2], tools=[picky]).run("Go.")
 
 
+async def test_a_rule_never_sees_the_default_of_a_field_that_the_call_has_set(agent_of):
+    class Refund(BaseModel):
+        amount: int = 0
+
+    def refund(order: Refund):
+        log.append(order.amount)
+
+    def rule(given):
+        log.append(given)
+
+    hints = {"refund": {"needs_approval": rule}}
+    await agent_of([("refund", {"amount": 900})], tools=[refund], hints=hints).run("Go.")
+    assert log == [{"order": Refund(amount=900)}, 900]
+
+
 async def test_calls_that_need_approval_wait_for_it_and_then_keep_their_order(agent_of):
     async def ask(ctx: RunContext, n: int):
         if not ctx.tool_call_approved:
