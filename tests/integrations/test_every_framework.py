@@ -1,5 +1,6 @@
 """What holds in each framework, for the scheduler's tools and the agent's own alike."""
 
+import asyncio
 import re
 import subprocess
 import sys
@@ -210,6 +211,22 @@ def test_a_write_never_overlaps_a_tool_that_timed_out(converse):
     timed_out, skipped, _ = answers(model.seen)
     assert "timed out" in timed_out.text and "it follows '0.0'" in skipped.text
     assert log == ["slow", "write"]
+
+
+@pytest.mark.parametrize("converse", ["pydantic-ai", "openai-agents"], indirect=True)
+def test_a_write_never_overlaps_the_subprocess_of_a_tool_that_timed_out(converse, tmp_path):
+    file = tmp_path / "notes"
+
+    async def slow():
+        """Outlast the timeout."""
+        process = await asyncio.create_subprocess_shell(f"sleep 1; echo slow > {file}")
+        await process.wait()
+
+    scheduler = Scheduler([tool(lambda: file.read_text(), name="write")])
+    model, _ = converse(
+        scheduler, ["slow"], ["write"], tools=[slow], hints={"slow": {"timeout": 0.3}}
+    )
+    assert answers(model.seen)[1] == (True, "slow\n")
 
 
 def test_a_conversation_shares_one_flow_run_with_the_hosts_seams(converse, on_prefect, api):

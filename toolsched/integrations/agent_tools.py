@@ -1,6 +1,5 @@
 """The agent's own tools, whose calls the scheduler runs through the framework's handler."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from toolsched.core.calls import Call, Hints, Request, Result
 from toolsched.core.errors import ConfigError
 from toolsched.formats.common import output
-from toolsched.threads import is_async, shielded
+from toolsched.threads import is_async
 from toolsched.tools.render import Rendered
 from toolsched.tools.schemas import Schema
 from toolsched.tools.tool import AnyTool, take_secrets_from, tool
@@ -111,29 +110,3 @@ class AgentToolCall:
             self.signal = signal
             self._on_signal(signal)
             raise
-
-
-async def run_to_completion(
-    work: Callable[[], Awaitable[Any]], cancel: Callable[[], object]
-) -> Any:
-    """Await work that may be in a framework's thread, where it goes on when it is cancelled.
-
-    A cancellation calls `cancel` and waits, so the call keeps its hold while its tool runs.
-    """
-
-    async def caught() -> tuple[Any, BaseException | None]:
-        try:
-            return await work(), None
-        except BaseException as error:  # a task that raises SystemExit would end the loop
-            return None, error
-
-    task = asyncio.create_task(caught())
-    try:
-        value, error = await asyncio.shield(task)
-    except asyncio.CancelledError:
-        cancel()
-        await shielded(task)
-        raise
-    if error:
-        raise error
-    return value

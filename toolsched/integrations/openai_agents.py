@@ -42,13 +42,11 @@ from toolsched.integrations.agent_tools import (
     Arguments,
     Declarations,
     HintsByName,
-    run_to_completion,
     with_blocks,
 )
 from toolsched.integrations.definitions import Definitions
 from toolsched.integrations.message_batch import MessageBatch, final_text
 from toolsched.scheduler import Scheduler
-from toolsched.threads import is_async
 from toolsched.tools.arguments import parse
 from toolsched.tools.render import Rendered
 from toolsched.values.references import BadArguments
@@ -234,8 +232,6 @@ class _OwnTool(_ScheduledTool):
         # The scheduler has to see a failure, which the SDK would turn into an ordinary output.
         self._raising = sdk.set_function_tool_failure_error_function(copy.copy(tool), None)
         self._raising.timeout_behavior = "raise_exception"
-        function = getattr(tool, "__wrapped__", None)
-        self._is_threaded = function is not None and not is_async(function)
 
     def outline(self, call: Call) -> Request:
         return self._declarations.outline(call)
@@ -252,11 +248,8 @@ class _OwnTool(_ScheduledTool):
 
     async def invoke(self, context: ToolContext[Any], text: str) -> Any:
         async def handler(arguments: Arguments) -> Rendered:
-            work = sdk.invoke_function_tool(
+            value = await sdk.invoke_function_tool(
                 function_tool=self._raising, context=context, arguments=json.dumps(arguments)
-            )
-            value = await (
-                run_to_completion(lambda: work, lambda: None) if self._is_threaded else work
             )
             if _has_paused_agent(context):
                 self._pause(context, request.call)

@@ -11,7 +11,6 @@ from typing import Any, Self
 from toolsched.extras import install_advice
 
 try:
-    import anyio
     from pydantic_ai import RunContext, Tool, ToolDefinition, exceptions
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
     from pydantic_ai.messages import (
@@ -31,13 +30,7 @@ except ModuleNotFoundError as error:
 from toolsched.core.calls import Call, Request, Result
 from toolsched.core.errors import ToolError
 from toolsched.formats.common import output
-from toolsched.integrations.agent_tools import (
-    AgentToolCall,
-    Arguments,
-    Declarations,
-    HintsByName,
-    run_to_completion,
-)
+from toolsched.integrations.agent_tools import AgentToolCall, Arguments, Declarations, HintsByName
 from toolsched.integrations.call_order import MaxWait
 from toolsched.integrations.definitions import Definitions
 from toolsched.integrations.message_batch import MessageBatch, final_text
@@ -212,14 +205,8 @@ class _ScheduledToolset(WrapperToolset[Any]):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
         async def handler(arguments: Arguments) -> Rendered:
-            scope = anyio.CancelScope()  # which cancels a coroutine, and waits for a thread
-
-            async def work() -> Any:
-                with scope:
-                    return await self.wrapped.call_tool(name, arguments, ctx, tool)
-
             try:
-                value = await run_to_completion(work, scope.cancel)
+                value = await self.wrapped.call_tool(name, arguments, ctx, tool)
             except exceptions.ToolFailed as failure:
                 raise ToolError(failure.message) from None
             return Rendered(value, _text(value))

@@ -23,13 +23,7 @@ except ModuleNotFoundError as error:
 from toolsched.core.calls import Request
 from toolsched.core.errors import ConfigError
 from toolsched.formats.common import field, items
-from toolsched.integrations.agent_tools import (
-    AgentToolCall,
-    Arguments,
-    Declarations,
-    HintsByName,
-    run_to_completion,
-)
+from toolsched.integrations.agent_tools import AgentToolCall, Arguments, Declarations, HintsByName
 from toolsched.integrations.definitions import Definitions
 from toolsched.integrations.langgraph.batches import (
     BARE_CALLS,
@@ -139,10 +133,7 @@ class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
         self, batched: BatchedCall, request: ToolCallRequest, handler: _AsyncHandler
     ) -> Answer:
         async def run(arguments: Arguments) -> Rendered:
-            work = handler(_with(request, arguments))
-            if _is_threaded(request.tool):
-                return rendered(await run_to_completion(lambda: work, lambda: None), batched)
-            return rendered(await work, batched)
+            return rendered(await handler(_with(request, arguments)), batched)
 
         if isinstance(request.tool, _OfferedTool):
             return await handler(request)
@@ -302,8 +293,3 @@ def _schema(tool: BaseTool | None) -> dict[str, Any]:
     # `args` is right for a tool of one string too, but may refer to these definitions.
     defined = model_json_schema(schema).items() if tool.args_schema else ()
     return {key: each for key, each in defined if key in _DEFINITIONS} | {"properties": tool.args}
-
-
-def _is_threaded(tool: BaseTool | None) -> bool:
-    has_no_arun = getattr(type(tool), "_arun", None) is BaseTool._arun
-    return has_no_arun or getattr(tool, "coroutine", True) is None
