@@ -24,6 +24,7 @@ from langgraph.types import Command, Send, interrupt
 from tests.support.agents import GO, ChatModel, answers, graph_of, tool_messages
 from tests.support.batches import PATIENCE
 from tests.support.images import PNG
+from tests.support.waiting import eventually
 from toolsched import ConfigError, Scheduler, SpillPolicy, tool
 from toolsched.integrations import message_batch
 from toolsched.integrations.call_order import MaxWait
@@ -117,6 +118,17 @@ def test_a_spill_replaces_text_and_keeps_images_and_artifacts(scheduler, invoke)
     assert len(theirs.text) <= 2000 and theirs.artifact == {"kept": True}
     assert theirs.content[1:] == ours.content[1:] == [image]
     assert ours.text.startswith("A chart")
+
+
+def test_a_context_that_keeps_the_history_is_freed(scheduler, invoke):
+    class Session:
+        pass
+
+    graph = graph_of(ScheduledToolNode(scheduler, [note]), ChatModel(turns=[["note", "ours"], []]))
+    session = Session()
+    session.history = invoke(graph, GO, context=session)["messages"]
+    session = weakref.ref(session)
+    eventually(lambda: gc.collect() is not None and session() is None)
 
 
 def test_a_node_overlaps_as_many_calls_as_the_scheduler_allows(scheduler):

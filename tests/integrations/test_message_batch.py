@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("inprocess")
 
 
 def batch_of(scheduler, expected, max_wait=PATIENCE):
-    batch = MessageBatch(scheduler, None, MaxWait(max_wait, max_wait))
+    batch = MessageBatch(scheduler, MaxWait(max_wait, max_wait))
     for position in range(expected):
         batch.expect(position)
     return batch
@@ -88,7 +88,7 @@ async def test_a_write_outwaits_a_slow_write_that_a_read_has_passed():
         log.append(n)
 
     scheduler = Scheduler([note, tool(note, name="look", read_only=True)])
-    batch = MessageBatch(scheduler, None, MaxWait(0.01, PATIENCE))
+    batch = MessageBatch(scheduler, MaxWait(0.01, PATIENCE))
     message = [call("note", 0), call("look", 1), call("note", 2)]
     for position, request in enumerate(message):
         batch.expect(position, request)
@@ -158,7 +158,7 @@ from toolsched.core.calls import Request
 from toolsched.integrations.call_order import MaxWait
 from toolsched.integrations.message_batch import MessageBatch
 
-batch = MessageBatch(Scheduler([]), None, MaxWait(3600))
+batch = MessageBatch(Scheduler([]), MaxWait(3600))
 batch.expect(1)
 batch.run(0, Request(Call(id="a")))
 """

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import weakref
 
 import pytest
 from agents import (
@@ -24,6 +25,7 @@ from agents.testing import ScriptedModel, assistant_message, function_call
 from tests.support.agents import answers, openai_agent, run_openai
 from tests.support.batches import PATIENCE
 from tests.support.images import PNG
+from tests.support.waiting import eventually
 from toolsched import ConfigError, Scheduler, SpillPolicy, tool
 from toolsched.integrations import openai_agents
 from toolsched.integrations.openai_agents import scheduled_tools
@@ -222,6 +224,16 @@ async def test_one_agent_serves_many_runs_at_once_and_forgets_them(scheduler):
     await asyncio.sleep(0)
     gc.collect()
     assert set(openai_agents._AgentRun._by_identity) <= known
+
+
+def test_a_context_that_keeps_its_runs_result_is_freed(scheduler):
+    class Session:
+        pass
+
+    session, agent = Session(), openai_agent(scheduler, ["note"], tools=[note])
+    session.result = asyncio.run(run_openai(agent, context=session))
+    session = weakref.ref(session)
+    eventually(lambda: gc.collect() is not None and session() is None)
 
 
 async def test_a_streamed_run_is_scheduled_too(scheduler):

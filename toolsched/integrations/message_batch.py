@@ -50,16 +50,14 @@ class MessageBatch:
     """Calls are known by their position in the message, and may come from any thread.
 
     Args:
-        context: What the scheduler's tools get as their `ToolContext`.
-        max_wait: For a call that is expected and does not come.
+        max_wait: How long later calls wait for one that is expected and does not come.
     """
 
-    def __init__(self, scheduler: Scheduler, context: Any, max_wait: MaxWait | None = None) -> None:
+    def __init__(self, scheduler: Scheduler, max_wait: MaxWait | None = None) -> None:
         self.stopper: Result | None = None
         self.album = Album(STRICTEST)
         self._callers = 0
         self._scheduler = scheduler
-        self._context = context
         self._max_wait = max_wait or MAX_WAIT
         self._order = CallOrder(self._max_wait)
         self._lock = threading.Lock()
@@ -88,16 +86,21 @@ class MessageBatch:
         """A person has seen the calls that were paused, so those that come again may all run."""
         self._order.doubts.clear()
 
-    def run(self, position: int, request: Request) -> Result:
+    def run(self, position: int, request: Request, context: Any = None) -> Result:
+        """`arun`, for a framework that hands over each call on a thread."""
         batch = self._to_join(position)
-        return batch._loop.block_on(batch._run(position, request))
+        return batch._loop.block_on(batch._run(position, request, context))
 
-    async def arun(self, position: int, request: Request) -> Result:
-        """Cancelling this cancels that call alone, and waits until it has settled."""
+    async def arun(self, position: int, request: Request, context: Any = None) -> Result:
+        """Run a call in its turn. Cancelling this cancels it alone, and waits until it has settled.
+
+        `context` is what tools get as their `ToolContext`. It comes with each call and is not kept,
+        since it may refer to the very message or run whose end frees this object.
+        """
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
         assert task
         with on_sigterm(lambda: call_soon(loop, task.cancel)):
-            return await self._to_join(position)._run(position, request)
+            return await self._to_join(position)._run(position, request, context)
 
     async def end(self) -> None:
         """The framework will hand over no more calls, whichever are still expected."""
@@ -112,15 +115,15 @@ class MessageBatch:
         if self not in _inside.get():
             return self
         self.forget(position)
-        return MessageBatch(self._scheduler, self._context)
+        return MessageBatch(self._scheduler)
 
-    async def _run(self, position: int, request: Request) -> Result:
+    async def _run(self, position: int, request: Request, context: Any) -> Result:
         self._order.arrive(position)
         with self._lock:
             self._callers += 1
             self._arrivals += 1
             doubts = self._order.doubts
-            batch = self._open = self._open or _OpenBatch(self._scheduler, self._context, doubts)
+            batch = self._open = self._open or _OpenBatch(self._scheduler, context, doubts)
         try:
             result = await self._answer(batch, position, request)
         except BaseException as error:

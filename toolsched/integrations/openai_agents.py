@@ -108,9 +108,8 @@ class MessageOrder(AgentHooks[Any]):
             if isinstance(each, FunctionTool)
         }
         scheduled = {name: of for name, of in owners.items() if isinstance(of, _ScheduledTool)}
-        batches = await _AgentRun.of(context).announce(
-            response, {each.scheduler for each in scheduled.values()}, context.context
-        )
+        schedulers = {each.scheduler for each in scheduled.values()}
+        batches = await _AgentRun.of(context).announce(response, schedulers)
         for position, item in enumerate(response.output):
             name = field(item, "name") or item.type
             request = _request(field(item, "call_id") or "", name, field(item, "arguments") or "")
@@ -165,15 +164,15 @@ class _AgentRun:
         return cls._by_identity[id(identity)]
 
     async def announce(
-        self, response: ModelResponse, schedulers: Iterable[Scheduler], context: Any
+        self, response: ModelResponse, schedulers: Iterable[Scheduler]
     ) -> dict[Scheduler, MessageBatch]:
         for batch in self._batches.values():
             await batch.end()
-        self._batches = {each: MessageBatch(each, context) for each in schedulers}
+        self._batches = {each: MessageBatch(each) for each in schedulers}
         self._positions = {field(each, "call_id"): at for at, each in enumerate(response.output)}
         return self._batches
 
-    def find(self, scheduler: Scheduler, call_id: str, context: Any) -> tuple[MessageBatch, int]:
+    def find(self, scheduler: Scheduler, call_id: str) -> tuple[MessageBatch, int]:
         """A call's batch, and its position there."""
         if call_id not in self._positions and len(self._call_ids) != self._seen:
             self._batches, self._seen = {}, len(self._call_ids)  # a message that was not announced
@@ -182,7 +181,7 @@ class _AgentRun:
             known = list(self._call_ids)
             self._positions[call_id] = known.index(call_id) if call_id in known else len(known)
         if scheduler not in self._batches:
-            self._batches[scheduler] = MessageBatch(scheduler, context)
+            self._batches[scheduler] = MessageBatch(scheduler)
         return self._batches[scheduler], self._positions[call_id]
 
 
@@ -204,7 +203,7 @@ class _ScheduledTool:
         return with_blocks(shown, [{"type": "image", "image_url": url} for url in urls])
 
     def _find(self, context: RunContextWrapper[Any], call_id: str) -> tuple[MessageBatch, int]:
-        return _AgentRun.of(context).find(self.scheduler, call_id, context.context)
+        return _AgentRun.of(context).find(self.scheduler, call_id)
 
     async def _run(
         self, context: ToolContext[Any], request: Request
@@ -214,7 +213,7 @@ class _ScheduledTool:
         if call_id in agent_run.paused:
             agent_run.paused.clear()
             batch.resume()
-        result = await batch.arun(position, request)
+        result = await batch.arun(position, request, context.context)
         if last_word(result) is not None:
             agent_run.stopper = result
         return batch, result

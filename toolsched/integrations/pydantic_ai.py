@@ -68,7 +68,7 @@ class ScheduledTools(AbstractCapability[Any]):
         self._definitions = Definitions(scheduler)
         self._names = self._definitions.all.keys()
         self._declarations = Declarations(hints, self._names)
-        self._begin_message(None)
+        self._begin_message()
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -80,7 +80,7 @@ class ScheduledTools(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         capability = copy.copy(self)
-        capability._begin_message(ctx.deps)
+        capability._begin_message()
         return capability
 
     def get_toolset(self) -> AbstractToolset[Any]:
@@ -136,13 +136,13 @@ class ScheduledTools(AbstractCapability[Any]):
         """After a `stop_after` call, its output stands in for the model's last word."""
         stopper, wanted = self._batch.stopper, request_context.model_request_parameters
         await self._batch.end()
-        self._begin_message(ctx.deps)
+        self._begin_message()
         if stopper and wanted.allow_text_output and not wanted.output_object:
             raise exceptions.SkipModelRequest(ModelResponse([TextPart(final_text(stopper))]))
         return request_context
 
-    def _begin_message(self, deps: Any) -> None:
-        self._batch = MessageBatch(self._scheduler, deps, _MAX_WAIT)
+    def _begin_message(self) -> None:
+        self._batch = MessageBatch(self._scheduler, _MAX_WAIT)
         self._positions = defaultdict[str, int](count().__next__)
 
     def _read_message(self, ctx: RunContext[Any]) -> None:
@@ -172,7 +172,7 @@ class ScheduledTools(AbstractCapability[Any]):
 
     def _offer(self, definition: dict[str, Any]) -> Tool[Any]:
         async def run(ctx: RunContext[Any], /, **arguments: Any) -> ToolReturn:
-            result = await self._run(Request(_call(ctx, definition["name"], arguments)))
+            result = await self._run(ctx, Request(_call(ctx, name, arguments)))
             if result.status != "ok":
                 raise exceptions.ToolFailed(result.output)
             result = self._batch.album.fit(result)
@@ -188,8 +188,8 @@ class ScheduledTools(AbstractCapability[Any]):
         tool.prepare = prepare
         return tool
 
-    async def _run(self, request: Request) -> Result:
-        return await self._batch.arun(self._positions[request.call.id], request)
+    async def _run(self, ctx: RunContext[Any], request: Request) -> Result:
+        return await self._batch.arun(self._positions[request.call.id], request, ctx.deps)
 
 
 @dataclass

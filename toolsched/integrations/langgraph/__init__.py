@@ -127,7 +127,7 @@ class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
         if isinstance(request.tool, _OfferedTool):
             return handler(request)
         own, call = self._own_call(request, batched, run)
-        return own_tool_answer(batched, own, batched.batch.run(batched.position, call))
+        return own_tool_answer(batched, own, batched.run(call))
 
     async def _aanswer(
         self, batched: BatchedCall, request: ToolCallRequest, handler: _AsyncHandler
@@ -138,7 +138,7 @@ class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
         if isinstance(request.tool, _OfferedTool):
             return await handler(request)
         own, call = self._own_call(request, batched, run)
-        return own_tool_answer(batched, own, await batched.batch.arun(batched.position, call))
+        return own_tool_answer(batched, own, await batched.arun(call))
 
     def _own_call(
         self, request: ToolCallRequest, batched: BatchedCall, run: Callable[[Arguments], Any]
@@ -267,11 +267,11 @@ class _OfferedTool(BaseTool):
 
     def _run(self, /, **arguments: Any) -> ToolMessage:
         batched, request = self._request(arguments)
-        return tool_message(batched, self.name, batched.batch.run(batched.position, request))
+        return tool_message(batched, self.name, batched.run(request))
 
     async def _arun(self, /, **arguments: Any) -> ToolMessage:
         batched, request = self._request(arguments)
-        return tool_message(batched, self.name, await batched.batch.arun(batched.position, request))
+        return tool_message(batched, self.name, await batched.arun(request))
 
     def _request(self, arguments: Arguments) -> tuple[BatchedCall, Request]:
         if not (batched := current_call.get(None)):

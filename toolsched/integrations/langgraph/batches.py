@@ -13,7 +13,7 @@ from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
-from toolsched.core.calls import Call, Request
+from toolsched.core.calls import Call, Request, Result
 from toolsched.formats.common import field, items
 from toolsched.integrations.agent_tools import Arguments, Declarations
 from toolsched.integrations.message_batch import MessageBatch
@@ -29,15 +29,26 @@ class BatchedCall:
 
     batch: MessageBatch
     position: int
-    id: str
     outline: Request
+    context: Any
+
+    @property
+    def id(self) -> str:
+        return self.outline.call.id
 
     @property
     def key(self) -> str:
+        """Tells the call from the others of its message, whose ids may repeat."""
         return f"{self.position} {self.id}"
 
     def call(self, name: str, arguments: Arguments) -> Call:
         return Call(id=self.id, name=name, arguments=arguments)
+
+    def run(self, request: Request) -> Result:
+        return self.batch.run(self.position, request, self.context)
+
+    async def arun(self, request: Request) -> Result:
+        return await self.batch.arun(self.position, request, self.context)
 
     def on_signal(self, signal: BaseException) -> None:
         if isinstance(signal, GraphInterrupt):
@@ -87,7 +98,8 @@ class BatchFinder:
             state = self._state(request)
             state.active += 1
             position = state.take_position(call)
-        batched = BatchedCall(state.batch, position, call["id"] or "", self._outline(call))
+        outline = self._outline(call)
+        batched = BatchedCall(state.batch, position, outline, request.runtime.context)
         token = current_call.set(batched)
         try:
             yield batched
@@ -111,7 +123,7 @@ class BatchFinder:
         key = step, is_resumed, (step and field(message, "id")) or id(message)
         if (state := self._states.get(key)) and state.accepts(call):
             return state
-        batch = MessageBatch(self._scheduler, request.runtime.context)
+        batch = MessageBatch(self._scheduler)
         state = _MessageState(batch, calls := items(message, "tool_calls"))
         self._announce(batch, calls, messages, is_resumed)
         if message:
