@@ -147,7 +147,7 @@ def _prompt(approval: Approval, answered: Future[Answer]) -> Answer | None:
 
 
 def _line(prompt: str, answered: Future[Answer]) -> str | None:
-    """`None` if the wait ends first."""
+    """Read a line from the terminal, or give `None` if the call stops waiting first."""
     err.print(prompt, end="")
     while not answered.done():
         if select.select([0], [], [], _GLANCE_SECONDS)[0]:

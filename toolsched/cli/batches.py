@@ -115,7 +115,7 @@ def run(
         stdout_kept_clean(),
         closing(choices.scheduler(approval_wait=approval_wait)) as scheduler,
     ):
-        if len(scheduler.tools) == sum(tool.name == "read_spill" for tool in scheduler.tools):
+        if all(tool.name == "read_spill" for tool in scheduler.tools):
             raise ConfigError("there are no tools; name some with --tools or --mcp")
         with (
             display.live,
@@ -124,10 +124,11 @@ def run(
             scheduler.open(name=name, tags=tag, **where) as opened,
         ):
             display.say(opened.url or "running")
-            answer = scheduler.respond(document, batch_id=batch_id) if calls is None else None
-            results = (
-                answer.results if answer else scheduler.execute(calls or [], batch_id=batch_id)
-            )
+            if calls is None:
+                answer = scheduler.respond(document, batch_id=batch_id)
+                results = answer.results
+            else:
+                answer, results = None, scheduler.execute(calls, batch_id=batch_id)
 
     if json:
         emit_json([result.model_dump(mode="json") for result in results])
@@ -229,7 +230,7 @@ def _print_results(results: list[Result]) -> None:
 
 
 def _print_ending(answer: Reply) -> None:
-    """On standard error, where it spoils no JSON."""
+    """Report a message's unanswered items and its fault, on standard error to spoil no JSON."""
     for item in answer.unanswered:
         kind, id_ = member(item, "type") or "function_call", member(item, "call_id", "id", "name")
         warn(f"The message's {label(str(kind))} '{label(str(id_ or ''))}' is left unanswered.")

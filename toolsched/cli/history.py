@@ -76,32 +76,31 @@ def show(
         last: How many runs to list, or to list the calls of.
     """
     settings, query = load_settings(), (filters or Filters()).query()
-    if run is None:
-        with _searching(settings, query) as found:
-            runs = list(islice(found, last))
-    else:
-        whole, narrowed = _find(run, settings, query)
-        runs = [narrowed]
-    if full and (run or (json and query.is_for_calls)):
-        _fetch_spills(call for each in runs for call in each.calls)
-
     if run is not None:
-        return (
-            emit_json(narrowed.model_dump(mode="json")) if json else _replay(whole, narrowed.calls)
-        )
+        whole, narrowed = _find(run, settings, query)
+        if full:
+            _fetch_spills(narrowed.calls)
+        if json:
+            emit_json(narrowed.model_dump(mode="json"))
+        else:
+            _replay(whole, narrowed.calls)
+        return
+
+    with _searching(settings, query) as found:
+        runs = list(islice(found, last))
     if json:
-        return emit_json([_listed(each, with_calls=query.is_for_calls) for each in runs])
+        if full and query.is_for_calls:
+            _fetch_spills(call for each in runs for call in each.calls)
+        emit_json([_listed(each, with_calls=query.is_for_calls) for each in runs])
+        return
     if not runs:
-        return say(_nothing("run", settings, query))
-    if query.is_for_calls:
+        say(_nothing("run", settings, query))
+    elif query.is_for_calls:
         _list_calls(runs)
     else:
         _list_runs(runs, settings.scope)
-    return (
+    if len(runs) == last > 1:
         warn(f"\nStopped at {last:,} runs; --last sets how many.")
-        if len(runs) == last > 1
-        else None
-    )
 
 
 def stats(run: str | None = None, /, *, filters: Filters | None = None, json: Flag = False) -> None:
@@ -141,6 +140,7 @@ def stats(run: str | None = None, /, *, filters: Filters | None = None, json: Fl
 
 @contextmanager
 def _searching(settings: Settings, query: Query) -> Iterator[Iterator[LoggedRun]]:
+    """The runs that match. Afterwards it warns of the logs that could not be read."""
     damage: list[ConfigError] = []
     yield query.search(settings.home, settings.spill, damage.append)
     for error in damage[:3]:

@@ -60,7 +60,7 @@ class Services:
         self._save()
 
     def restart_ended(self) -> None:
-        """Raises `ServerError` for a service that keeps ending as soon as it has started."""
+        """Start again each service that has ended. Raises `ServerError` if one keeps ending."""
         for name, service in list(self._services.items()):
             if (code := service.process.poll()) is None:
                 continue
@@ -92,7 +92,7 @@ class Services:
 
 
 def _stop(service: ProcessIdentity) -> bool:
-    """Flow runs first: a worker that is told to stop kills them outright."""
+    """Stop a service, and before it its flow runs, which a worker would kill outright."""
     with suppress(psutil.Error):
         process = service.process()
         runs = [ProcessIdentity.of(child.pid) for child in process.children()] if process else []

@@ -26,6 +26,8 @@ _COLOURS = {
 
 
 class Notes(logging.Handler):
+    """Shows the library's log messages, dimmed, on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         err.print(printable(record.getMessage()), style="dim", soft_wrap=True)
 
