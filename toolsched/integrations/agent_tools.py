@@ -19,6 +19,7 @@ _DECIDERS = "hints", "needs_approval"
 
 
 def with_blocks(result: Result, blocks: list[Any]) -> str | list[Any]:
+    """A result's text, or a list of content blocks that starts with it if there are others."""
     return [{"type": "text", "text": output(result)}, *blocks] if blocks else output(result)
 
 
@@ -42,7 +43,10 @@ class Declarations:
         return Request(call, tool=self._outlines.get(call.name))
 
     def tool(self, name: str, fn: Callable[..., Any], schema: Schema, is_checked: bool) -> AnyTool:
-        """`is_checked` says that the framework has converted the arguments already."""
+        """A `Tool` that runs `fn`, with whatever the user has declared under this name.
+
+        `is_checked` says that the framework has checked and converted the arguments already.
+        """
         options: Any = self._options.get(name, {})
         # A function that decides by the arguments must not see "yes" where the tool will get True.
         is_strict = not is_checked and any(callable(options.get(key)) for key in _DECIDERS)
@@ -89,6 +93,8 @@ class AgentToolCall:
         *,
         is_checked: bool = False,
     ) -> Request:
+        """The call as the scheduler takes it, with a tool that passes it on to `handler`."""
+
         def run(**arguments: Any) -> Any:
             with self._attempt():
                 return handler(arguments)

@@ -23,12 +23,12 @@ class Definitions:
         self.vary_by_context = self._config.offer is not None
 
     def offered_to(self, context: Any) -> dict[str, Json]:
-        """Those for an agent's context or, if it has none, for that of the open run."""
+        """The definitions for an agent's context or, if it has none, for the open run's."""
         run = current_run(self._config) if context is None else None
         return self._of(self._config.toolbox_for(run._context if run else context))
 
     def fixed_description(self, name: str) -> str:
-        """One that names no tool which some context must not see."""
+        """A description fit for every context: it names no tool that `offer` may hide."""
         tool = self._config.toolbox.by_alias[name]
         if self.vary_by_context and isinstance(tool, Program):
             return tool.description_without_tools
@@ -36,5 +36,5 @@ class Definitions:
 
 
 def portable_definitions(toolbox: Toolbox) -> dict[str, Json]:
-    """In Anthropic's shape, and fitted to whichever provider the agent uses."""
+    """Definitions by name, in Anthropic's shape and within the limits of every provider."""
     return {each["name"]: each for each in offer(toolbox.by_alias, anthropic, STRICTEST)}

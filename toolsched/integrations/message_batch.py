@@ -47,7 +47,7 @@ _inside: ContextVar[tuple["MessageBatch", ...]] = ContextVar("toolsched batches"
 
 
 class MessageBatch:
-    """Calls are known by their position in the message, and may come from any thread.
+    """The batch of one message. Calls are known by their position, and may come from any thread.
 
     Args:
         max_wait: How long later calls wait for one that is expected and does not come.
@@ -111,7 +111,7 @@ class MessageBatch:
         return Write(request.call, traits) if traits.may_write else None
 
     def _to_join(self, position: int) -> "MessageBatch":
-        """A call from inside a tool cannot wait for the tool's batch."""
+        """This batch, or a new one for a call from one of its tools, which this one waits for."""
         if self not in _inside.get():
             return self
         self.forget(position)
@@ -167,7 +167,7 @@ class MessageBatch:
             await self._end_if_idle(arrivals, is_cancelled=is_cancelled)
 
     async def _linger(self, batch: "_OpenBatch", arrivals: int) -> None:
-        """A framework may hand over the next call only once this one has returned."""
+        """Stay open a while, as a framework may hand over a call only once the last returns."""
         await wait_done(batch.ended, self._max_wait.usual)
         await self._end_if_idle(arrivals)
 
@@ -243,7 +243,7 @@ clear_after_fork(_open_batches)
 
 @atexit.register
 def _end_open_batches() -> None:
-    """A process may exit while a batch still expects a call, as after a pause for approval."""
+    """End the batches that still expect a call at exit, as after a pause for approval."""
     for batch in (batches := list(_open_batches)):
         batch.end()
     wait([batch.ended for batch in batches], _EXIT_SECONDS)

@@ -166,6 +166,7 @@ class _AgentRun:
     async def announce(
         self, response: ModelResponse, schedulers: Iterable[Scheduler]
     ) -> dict[Scheduler, MessageBatch]:
+        """End the last message's batches, and begin those of this one."""
         for batch in self._batches.values():
             await batch.end()
         self._batches = {each: MessageBatch(each) for each in schedulers}
@@ -271,7 +272,10 @@ class _OwnTool(_ScheduledTool):
     async def _needs_approval(
         self, context: RunContextWrapper[Any], arguments: Arguments, call_id: str
     ) -> bool:
-        """The SDK also asks a person if the real tool's check would change the arguments."""
+        """Whether the SDK must ask a person about a call, which then holds back later writes.
+
+        The real tool decides, since the SDK also asks if its check would change the arguments.
+        """
         call = Call(id=call_id, name=self._tool.name, arguments=arguments)
         batch, position = self._find(context, call_id)
         batch.expect(position, self.outline(call))

@@ -104,7 +104,7 @@ class ScheduledTools(AbstractCapability[Any]):
         args: Any,
         handler: Any,
     ) -> Any:
-        """The agent validates a message's calls in order before it starts any of them."""
+        """Tell the batch to expect a call. The agent validates them all before it starts any."""
         if not self._positions and not ctx.tool_call_approved:
             self._read_message(ctx)
         if ctx.tool_call_approved:

@@ -9,7 +9,7 @@ from toolsched.threads import start_thread, wait_done
 
 
 class SharedCap:
-    """Any thread may use it."""
+    """Divides the cap among a message's results as they come. Any thread may use it."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -23,7 +23,7 @@ class SharedCap:
             self._unfitted.append(call)
 
     async def fitted(self, call: SubmittedCall, to_come: int) -> Result:
-        """Its result under the cap, of which the calls `to_come` are left their share.
+        """The call's result, cut to fit the cap while leaving a share for `to_come` more calls.
 
         The first call to ask fits all the results that there are.
         """

@@ -101,7 +101,7 @@ class ScheduledToolsMiddleware(AgentMiddleware[Any, Any]):
 
     @hook_config(can_jump_to=["model"])
     def after_agent(self, state: Any, runtime: object) -> dict[str, Any] | None:
-        """The agent takes a message whose calls are all invalid for the model's last word."""
+        """Answer invalid calls. If a message has no others, the agent would end on it."""
         messages = self._batches.messages(state)
         if not (refusals := refusals_for(messages)):
             return None
@@ -235,7 +235,7 @@ class ScheduledToolNode(ToolNode):
         return attempt.answers[call.key]
 
     def _with_refusals(self, input: Any, update: Any) -> Any:
-        """Of calls that are sent one by one, the message's last brings them."""
+        """Add an error for each invalid call. If calls are sent one by one, the last adds them."""
         sent = field(input, "tool_call") if field(input, "__type") == _SENT else None
         messages = self._batches.messages(input["state"] if sent else input)
         refusals, key = refusals_for(messages), self._batches.messages_key
@@ -249,7 +249,7 @@ class ScheduledToolNode(ToolNode):
 
 
 def _completed(config: RunnableConfig | None, input: Any) -> RunnableConfig:
-    """A node takes bare calls too, and the state may have no message to give their order."""
+    """The config, with any bare calls of the input as a message that gives their order."""
     config = ensure_config(config)
     calls = [each for each in items(input) if field(each, "type") == "tool_call"]
     config["configurable"][BARE_CALLS] = AIMessage("", tool_calls=calls)
@@ -257,7 +257,7 @@ def _completed(config: RunnableConfig | None, input: Any) -> RunnableConfig:
 
 
 def _runtime(config: RunnableConfig) -> dict[str, Any]:
-    """Outside a graph there is none, and `ToolNode` would refuse to run."""
+    """An empty `runtime=` for a node outside a graph, where `ToolNode` would refuse to run."""
     has_one = any(isinstance(each, Runtime) for each in config["configurable"].values())
     return {} if has_one else {"runtime": Runtime()}
 

@@ -67,7 +67,7 @@ class _MessageState:
         self._to_come = dict(enumerate(calls))
 
     def accepts(self, call: ToolCall) -> bool:
-        """If not, the message is running again."""
+        """Whether the call belongs to this run of the message, and not to a repeat of it."""
         return bool(self.active) or any(each["id"] == call["id"] for each in self._to_come.values())
 
     def take_position(self, call: ToolCall) -> int:
@@ -93,6 +93,7 @@ class BatchFinder:
 
     @contextmanager
     def join(self, request: ToolCallRequest) -> Iterator[BatchedCall]:
+        """Place a call in its message's batch, and make it `current_call` within the block."""
         call = request.tool_call
         with self._lock:
             state = self._state(request)
@@ -113,7 +114,7 @@ class BatchFinder:
                 state.active -= 1
 
     def _state(self, request: ToolCallRequest) -> _MessageState:
-        """A state lasts as long as its message."""
+        """Find or make the state of the call's message. It lasts as long as that message."""
         messages, call = self.messages(request.state), request.tool_call
         configurable, latest = request.runtime.config.get("configurable"), latest_message(messages)
         bare, is_resumed = field(configurable, BARE_CALLS), bool(field(configurable, RESUMING))
@@ -128,7 +129,7 @@ class BatchFinder:
         self._announce(batch, calls, messages, is_resumed)
         if message:
             self._states[key] = state
-            weakref.finalize(message, lambda kept: None, state)
+            weakref.finalize(message, lambda kept: None, state)  # holds it for the message
         return state
 
     def _announce(

@@ -40,6 +40,7 @@ def _message_in(answer: Any, batched: BatchedCall) -> ToolMessage | None:
 
 
 def rendered(answer: Answer, batched: BatchedCall) -> Rendered:
+    """An own tool's answer with its text, for the scheduler. An error message is raised."""
     if isinstance(answer, ToolMessage) and answer.status == "error":
         raise ToolError(answer.text.removeprefix("Error: "))
     message = _message_in(answer, batched)

@@ -34,7 +34,8 @@ class NodeAttempt:
 
     def __init__(self, config: RunnableConfig, call_ids: list[str]) -> None:
         self.answers: dict[str, Answer] = {}  # by `BatchedCall.key`
-        self._interrupts: dict[str, GraphInterrupt] = {}
+        self._interrupt: GraphInterrupt | None = None  # the first
+        self._interrupted: set[str] = set()
         self._questions = Counter[str]()  # how often each call has called `interrupt()`
         self._task = task = config["configurable"]
         self._saver: BaseCheckpointSaver[Any] | None = task.get("__pregel_checkpointer")
@@ -56,7 +57,8 @@ class NodeAttempt:
         try:
             yield
         except GraphInterrupt as interrupt:
-            self._interrupts[call.key] = interrupt
+            self._interrupt = self._interrupt or interrupt
+            self._interrupted.add(call.key)
             self.answers[call.key] = ToolMessage("", tool_call_id=call.id)  # which nobody will see
 
     def load(self) -> None:
@@ -68,19 +70,19 @@ class NodeAttempt:
             self._restore(await self._saver.aget_tuple(self._checkpoint()))
 
     def raise_if_interrupted(self) -> None:
-        for interrupt in self._interrupts.values():
+        if self._interrupt:
             if self._saver:
                 self._saver.put_writes(self._checkpoint(), self._writes(), str(uuid4()))
-            raise interrupt
+            raise self._interrupt
 
     async def araise_if_interrupted(self) -> None:
-        for interrupt in self._interrupts.values():
+        if self._interrupt:
             if self._saver:
                 await self._saver.aput_writes(self._checkpoint(), self._writes(), str(uuid4()))
-            raise interrupt
+            raise self._interrupt
 
     def _checkpoint(self) -> RunnableConfig:
-        """That of the node's own graph, which may be a subgraph."""
+        """The config that names the checkpoint of the node's own graph, perhaps a subgraph."""
         namespace = self._task["checkpoint_ns"].rpartition("|")[0]
         id_ = self._task["checkpoint_map"][namespace]
         where = {"checkpoint_ns": namespace, "checkpoint_id": id_}
@@ -90,7 +92,7 @@ class NodeAttempt:
         ended = {
             key: [answer, self._questions[key]]
             for key, answer in self.answers.items()
-            if key not in self._interrupts and not _follows_a_pause(answer)
+            if key not in self._interrupted and not _follows_a_pause(answer)
         }
         return [(self._channel, ended)]
 
@@ -112,7 +114,7 @@ class NodeAttempt:
 
 
 def _follows_a_pause(answer: Answer) -> bool:
-    """Such a call has not run, and gets another chance when the node resumes."""
+    """Whether a call was skipped for following a paused write. It runs when the node resumes."""
     if not isinstance(answer, ToolMessage):
         return False
     is_skipped = answer.response_metadata.get("toolsched", {}).get("status") == "skipped"

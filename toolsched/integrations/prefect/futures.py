@@ -24,7 +24,7 @@ class CallFuture(PrefectConcurrentFuture[Any]):
 
     @property
     def state(self) -> State[Any]:
-        """It never asks the server, which hears of a call late or not at all."""
+        """Pending until the call ends. The server, which may hear of it late, is never asked."""
         if self.wrapped_future.done():
             return super().state
         return Pending(state_details=StateDetails(task_run_id=self.task_run_id))
@@ -35,7 +35,10 @@ class CallFuture(PrefectConcurrentFuture[Any]):
 
 
 class FlowCall:
-    """An `Outside`. The call takes the values of `sources`, and only follows `wait_for`."""
+    """Ties a call to its flow, as the runtime's `Outside`: its future, and those it waits for.
+
+    The call takes the values of `sources`, and only follows `wait_for`.
+    """
 
     def __init__(
         self,

@@ -89,7 +89,7 @@ def _spill(settings: Settings, task: str, task_run: TaskRun, value: Any) -> None
     lock=threading.Lock(),
 )
 def _spiller(settings: Settings, run_id: str, api_url: str) -> Spiller:
-    """The tasks of a flow run share one, and so wait only once for a store that hangs."""
+    """One spiller for a flow run, so that its tasks wait only once for a store that hangs."""
     store = Store(settings.spill)
 
     def viewer() -> Viewer | None:

@@ -61,7 +61,7 @@ class _Placeholder:
 
 
 class Upstreams:
-    """Those of one batch."""
+    """The futures that the calls of one batch wait for, each known once."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, bool], UpstreamFuture] = {}
