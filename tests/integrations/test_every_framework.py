@@ -213,7 +213,9 @@ def test_a_write_never_overlaps_a_tool_that_timed_out(converse):
     assert log == ["slow", "write"]
 
 
-@pytest.mark.parametrize("converse", ["pydantic-ai", "openai-agents"], indirect=True)
+@pytest.mark.parametrize(
+    "converse", ["pydantic-ai", "openai-agents", "async node", "async create_agent"], indirect=True
+)
 def test_a_write_never_overlaps_the_subprocess_of_a_tool_that_timed_out(converse, tmp_path):
     file = tmp_path / "notes"
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import time
 import weakref
 
 import pytest
@@ -198,6 +199,15 @@ async def test_a_tools_own_timeout_starts_when_it_does(scheduler):
     with pytest.raises(ToolTimeoutError):
         await run_openai(agent)
     assert "timed out" in answers(agent.model.seen)[0].text and log == [0]
+
+
+async def test_a_write_never_overlaps_a_thread_that_a_tools_own_timeout_abandoned(scheduler):
+    async def slow():
+        await asyncio.to_thread(lambda: time.sleep(0.5) or log.append("slow"))
+
+    tools = [function_tool(slow, timeout=0.1), note]
+    await run_openai(openai_agent(scheduler, ["slow"], notes(1), tools=tools))
+    assert log == ["slow", 1]
 
 
 async def test_an_agent_may_be_a_tool_of_another(scheduler):

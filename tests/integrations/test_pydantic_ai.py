@@ -1,6 +1,7 @@
 """Pydantic AI's own features go on working."""
 
 import asyncio
+import time
 
 import pytest
 from pydantic import BaseModel
@@ -121,6 +122,15 @@ async def test_retries_and_failures_keep_their_meaning(agent_of):
     assert long.outcome == "retried" and len(long.content) <= 2000
     with pytest.raises(ToolRetriesExceeded):
         await agent_of(turn[1:2], turn[1:2], tools=[picky]).run("Go.")
+
+
+async def test_a_write_never_overlaps_a_thread_that_the_agents_timeout_abandoned(agent_of):
+    def slow():
+        time.sleep(0.5)
+        log.append("slow")
+
+    result = await agent_of(["slow", *notes(1)], tools=[slow, note], tool_timeout=0.1).run("Go.")
+    assert "Timed out" in answers(result.all_messages())[0].text and log == ["slow", 1]
 
 
 async def test_a_rule_never_sees_the_default_of_a_field_that_the_call_has_set(agent_of):

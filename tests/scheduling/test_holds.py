@@ -16,6 +16,7 @@ IN_A_THREAD = {
     "gathered": lambda work: asyncio.gather(asyncio.wait_for(asyncio.to_thread(work), PATIENCE)),
     "shielded": lambda work: asyncio.shield(asyncio.to_thread(work)),
     "anyio": anyio.to_thread.run_sync,
+    "anyio, abandoned": lambda work: anyio.to_thread.run_sync(work, abandon_on_cancel=True),
 }
 
 

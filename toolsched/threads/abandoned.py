@@ -69,6 +69,8 @@ def _awaited_processes(task: asyncio.Task[Any]) -> Iterator[int]:
         if isinstance(inner, asyncio.Task):
             yield from _awaited_processes(inner)
         step = step.cr_await
+    if isinstance(awaited := getattr(task, "_fut_waiter", None), asyncio.Task):
+        yield from _awaited_processes(awaited)
 
 
 def _work_in_threads() -> dict[asyncio.Future[Any], Context | None]:
@@ -78,7 +80,7 @@ def _work_in_threads() -> dict[asyncio.Future[Any], Context | None]:
             where = frame.f_globals.get("__name__"), frame.f_code.co_name
             if where == ("concurrent.futures.thread", "run"):
                 found, context = _of_work_item(frame.f_locals.get("self"))
-            elif where == ("anyio._backends._asyncio", "run"):
+            elif where[0] == "anyio._backends._asyncio":  # its versions differ in which function
                 found, context = [frame.f_locals.get("future")], frame.f_locals.get("context")
             else:
                 continue

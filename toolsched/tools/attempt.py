@@ -53,6 +53,8 @@ class Attempt:
         except BaseException as error:
             if isinstance(ongoing := getattr(error, "ongoing", None), Future):
                 self._ongoing.append(ongoing)  # see `ToolInterrupted`
+            if any(isinstance(each, TimeoutError) for each in (error, error.__context__)):
+                self._ongoing.append(self._left_behind.ended())  # by a timeout within the tool
             if isinstance(error, asyncio.CancelledError) and self.outcome.cancelling():
                 raise
             return raised(error)
