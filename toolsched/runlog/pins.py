@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from toolsched.core.errors import StoreError
 from toolsched.spill.store import DRAFT, Store
-from toolsched.threads import done_future, start_thread, wait_done
+from toolsched.threads import done_future, start_on_worker, wait_done
 from toolsched.turns.owner import Heartbeat, Owner, is_gone, this_process
 
 FOLDER = "pins"
@@ -49,7 +49,7 @@ class Pins:
                 pin = _Pin(owner=this_process()).model_dump_json().encode()
                 try:
                     self._heartbeat.add(self)
-                    write = self._writes[name] = start_thread(self._store.write_chunks, name, [pin])
+                    write = self._writes[name] = start_on_worker(self._store.write, name, pin)
                 except RuntimeError:  # the process is out of threads; a later spill tries again
                     return done_future()
         return write
@@ -60,7 +60,7 @@ class Pins:
             self._is_cleared = True
         self._heartbeat.discard(self)
         if self._writes:
-            await wait_done(start_thread(self._remove), _CLEAR_SECONDS)
+            await wait_done(start_on_worker(self._remove), _CLEAR_SECONDS)
 
     def _remove(self) -> None:
         for name, write in self._writes.items():

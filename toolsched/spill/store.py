@@ -16,7 +16,7 @@ from toolsched.extras import require_extra
 from toolsched.spill import locators, s3
 from toolsched.spill.policy import SpillPolicy
 from toolsched.spill.pulse import Pulse
-from toolsched.threads import start_thread
+from toolsched.threads import start_on_worker
 from toolsched.values.text import describe, label
 
 T = TypeVar("T")
@@ -193,7 +193,7 @@ class Store:
             with remote:
                 yield remote
         except Exception:
-            start_thread(_discard, fs, path, remote)
+            start_on_worker(_discard, fs, path, remote)
             raise
 
     @contextmanager
@@ -248,7 +248,7 @@ class Store:
             # Importing a back end can take seconds, which are not the store's fault.
             fsspec.get_filesystem_class(re.split("::|://", self.root)[0])
             pulse.beat()
-            return start_thread(work)
+            return start_on_worker(work)
 
     def _await(self, operation: Future[T], name: str, pulse: Pulse) -> T:
         def ping() -> None:

@@ -27,6 +27,7 @@ from toolsched.threads.loops import (
     supervised,
 )
 from toolsched.threads.signals import on_sigterm
+from toolsched.threads.workers import start_on_worker
 
 __all__ = [
     "AbandonedWork",
@@ -50,6 +51,7 @@ __all__ = [
     "set_done",
     "shielded",
     "single_flight",
+    "start_on_worker",
     "start_thread",
     "stop_idle_threads",
     "supervised",

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -14,7 +15,7 @@ from toolsched.threads.forks import clear_after_fork
 
 T = TypeVar("T")
 
-_ending: WeakSet[threading.Thread] = WeakSet()
+ending_threads: WeakSet[threading.Thread] = WeakSet()  # those that have no work left
 
 
 def new_future() -> Future[Any]:
@@ -35,6 +36,13 @@ def start_thread(fn: Callable[..., T], *args: Any) -> Future[T]:
 
     A pool would let stuck work starve other work, and keep the process from exiting.
     """
+    job, future = as_job(fn, *args)
+    threading.Thread(target=job, name="toolsched", daemon=True).start()
+    return future
+
+
+def as_job(fn: Callable[..., T], *args: Any) -> tuple[Callable[[], None], Future[T]]:
+    """What a thread calls to run `fn` in a copy of this context, and the future of its outcome."""
     future: Future[T] = new_future()
 
     def work() -> None:
@@ -42,22 +50,20 @@ def start_thread(fn: Callable[..., T], *args: Any) -> Future[T]:
             try:
                 value = fn(*args)
             finally:
-                _ending.add(threading.current_thread())
+                ending_threads.add(threading.current_thread())
             future.set_result(value)
         except StopIteration:  # asyncio refuses it, and would leave the waiter waiting
             future.set_exception(RuntimeError("StopIteration"))
         except BaseException as error:
             future.set_exception(error)
 
-    context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=(work,), name="toolsched", daemon=True).start()
-    return future
+    return partial(contextvars.copy_context().run, work), future
 
 
 def join_ending_threads(timeout: float) -> None:
     """A thread outlives its future by a moment."""
     for thread in threading.enumerate():
-        if thread in _ending and thread is not threading.current_thread():
+        if thread in ending_threads and thread is not threading.current_thread():
             thread.join(timeout)
 
 

@@ -19,6 +19,7 @@ from toolsched.threads.futures import (
     new_future,
 )
 from toolsched.threads.signals import on_sigterm
+from toolsched.threads.workers import stop_workers
 
 logger = logging.getLogger("toolsched")
 
@@ -166,6 +167,7 @@ async def supervised(name: str, work: Callable[[], Awaitable[object]]) -> None:
 def stop_idle_threads() -> None:
     for thread in [*_idle, *_shared.if_made()]:
         thread.park()
+    stop_workers()
     join_ending_threads(_PARK_SECONDS)
 
 

@@ -26,6 +26,7 @@ from toolsched.threads import (
     run_in_background,
     run_in_thread,
     shielded,
+    start_on_worker,
     start_thread,
     wait_done,
     wait_shielded,
@@ -249,7 +250,7 @@ class Turn:
 
         while True:
             try:
-                found = await shielded(start_thread(self._record.acquire, calls, has_died))
+                found = await shielded(start_on_worker(self._record.acquire, calls, has_died))
             except StoreError:
                 if not owner:
                     raise
@@ -288,7 +289,7 @@ class Turn:
     async def _check_store(self, registry: Registry, *, needs_server: bool) -> str | None:
         """Why no write may run, if so."""
         try:
-            ours = await run_in_thread(store_id, self._store)
+            ours = await asyncio.wrap_future(start_on_worker(store_id, self._store))
             theirs = await asyncio.wrap_future(registry.register(self.key, ours))
         except StoreError as error:
             self._note(error)
@@ -326,7 +327,7 @@ class Turn:
         with self._lock:
             saved = self._next_save = self._next_save or new_future()
             if not self._is_saving:
-                start_thread(self._commit_while_asked)
+                start_on_worker(self._commit_while_asked)
                 self._is_saving = True
         await wait_shielded(saved)
         return saved.result()
