@@ -27,11 +27,11 @@ from toolsched.runtime.work import Calls, Work
 from toolsched.threads import (
     ShieldedTask,
     block_on,
-    call_soon,
     on_sigterm,
     run_shielded,
     shielded,
     start_thread,
+    task_canceller,
 )
 from toolsched.tools.caller import current_caller
 
@@ -142,10 +142,8 @@ class Run:
                 block_on(self._close(error))
 
     async def __aenter__(self) -> Self:
-        task, loop = asyncio.current_task(), asyncio.get_running_loop()
-        assert task
         with ExitStack() as signals:
-            signals.enter_context(on_sigterm(lambda: call_soon(loop, task.cancel)))
+            signals.enter_context(on_sigterm(task_canceller()))
             await self._open()
             self._signals = signals.pop_all()
         make_current(self)

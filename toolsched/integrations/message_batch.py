@@ -5,7 +5,6 @@ submitted as soon as the calls before it have been, and runs on its caller's loo
 caller's context. The batch opens with the first call and ends when the last has its result.
 """
 
-import asyncio
 import atexit
 import threading
 from concurrent.futures import Future, wait
@@ -26,12 +25,12 @@ from toolsched.runtime.open_run import OpenRun
 from toolsched.scheduler import Scheduler, run_of
 from toolsched.threads import (
     SharedLoop,
-    call_soon,
     clear_after_fork,
     new_future,
     on_sigterm,
     run_in_background,
     shielded,
+    task_canceller,
     wait_done,
     wait_shielded,
 )
@@ -97,9 +96,7 @@ class MessageBatch:
         `context` is what tools get as their `ToolContext`. It comes with each call and is not kept,
         since it may refer to the very message or run whose end frees this object.
         """
-        task, loop = asyncio.current_task(), asyncio.get_running_loop()
-        assert task
-        with on_sigterm(lambda: call_soon(loop, task.cancel)):
+        with on_sigterm(task_canceller()):
             return await self._to_join(position)._run(position, request, context)
 
     async def end(self) -> None:
@@ -218,11 +215,8 @@ class _OpenBatch:
             self._is_over.set_result(is_cancelled)
 
     async def _hold(self, scheduler: Scheduler, context: Any) -> None:
-        task, loop = asyncio.current_task(), asyncio.get_running_loop()
-        assert task
-        self._is_over.add_done_callback(
-            lambda over: call_soon(loop, task.cancel) if over.result() else None
-        )
+        cancel = task_canceller()
+        self._is_over.add_done_callback(lambda over: cancel() if over.result() else None)
         try:
             async with run_of(scheduler) as run, message_batch_of(run, context) as parts:
                 batch = parts[1]

@@ -15,6 +15,7 @@ from toolsched.threads.futures import (
     shielded,
     single_flight,
     start_thread,
+    task_canceller,
     wait_done,
     wait_shielded,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "start_thread",
     "stop_idle_threads",
     "supervised",
+    "task_canceller",
     "wait_done",
     "wait_shielded",
 ]

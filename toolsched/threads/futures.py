@@ -81,6 +81,13 @@ def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -
         loop.call_soon_threadsafe(callback)
 
 
+def task_canceller() -> Callable[[], None]:
+    """A function that cancels the current task, from any thread or a signal handler."""
+    task = asyncio.current_task()
+    assert task
+    return partial(call_soon, task.get_loop(), task.cancel)
+
+
 def call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
     """Call back at once if this is the loop's thread, and otherwise soon."""
     if asyncio._get_running_loop() is loop:

@@ -22,7 +22,7 @@ from toolsched.runlog.labels import RunLabels
 from toolsched.runtime.options import BatchOptions, Default, Options
 from toolsched.runtime.work import Calls, Work
 from toolsched.scheduler import Scheduler
-from toolsched.threads import block_on, call_soon, start_thread
+from toolsched.threads import block_on, start_thread, task_canceller
 from toolsched.turns.turn import checked_batch_id
 from toolsched.values.references import resolve
 from toolsched.values.text import describe, printable
@@ -105,9 +105,8 @@ class _Submission:
                 call.close(failure)
 
     async def _perform(self, run: Run, options: Options) -> None:
-        task, loop = asyncio.current_task(), asyncio.get_running_loop()
-        assert task
-        self._cancelled.add_done_callback(lambda _: call_soon(loop, task.cancel))
+        cancel = task_canceller()
+        self._cancelled.add_done_callback(lambda _: cancel())
         try:
             async with run:
                 await perform(run, self._work, options)
