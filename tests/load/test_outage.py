@@ -9,6 +9,7 @@ from prefect.settings import PREFECT_API_URL
 
 from tests.support.batches import PATIENCE, calls, statuses, values
 from tests.support.deployments import set_state
+from tests.support.logs import latest_run
 from tests.support.release import run_script
 from tests.support.waiting import eventually
 from toolsched import Scheduler, tool
@@ -60,14 +61,14 @@ def test_turns_go_on_while_the_server_is_away_and_are_recorded_with_their_times(
     assert (len(api.logs(logged.id)), len(api.artifacts(logged.id))) == (2, 1)
 
 
-def test_a_batch_waits_for_no_record_and_its_flow_run_is_made_once(api, wire, monkeypatch):
+def test_a_batch_waits_for_no_record_and_its_flow_run_is_made_once(api, wire, scope, monkeypatch):
     monkeypatch.setattr(outbox, "_SHORT_SECONDS", PATIENCE)
     has_returned = threading.Event()
     with Scheduler([read, write], leases=False) as scheduler:
         wire.paths.clear()
         wire.meddle = lambda path, forward: has_returned.wait(PATIENCE) and forward()
         assert values(scheduler.execute(calls("read", "write"))) == ["read", "written"]
-        assert scheduler.replay().flow_run_id is None
+        assert latest_run(scope).flow_run_id is None
         has_returned.set()
     sent = {path.removeprefix("/api") for path in wire.paths}
     assert sent == {"/flow_runs/", "/logs/", "/artifacts/", "/events"}

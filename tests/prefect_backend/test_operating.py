@@ -18,6 +18,7 @@ from tests.support import waiting
 from tests.support.approvals import Till, form_id, in_the_ui
 from tests.support.batches import PATIENCE, calls, statuses
 from tests.support.deployments import ending, set_state
+from tests.support.logs import latest_run
 from tests.support.programs import ROOT
 from tests.support.workshop import Workshop, writes
 from toolsched import RunCancelled, Scheduler, ServerError, SpillPolicy, paths, tool
@@ -156,7 +157,7 @@ def test_a_call_that_waits_for_another_process_is_told_its_run(api, tmp_path, sc
 def test_a_batch_of_its_own_is_named_for_its_scope_and_tagged_with_its_id(api, scope):
     scheduler = Scheduler([echo])
     scheduler.execute(calls("echo"), scope=f"{scope}-bob", batch_id="b-1")
-    seen = api.flow_run(scheduler.replay().id)
+    seen = api.flow_run(latest_run(f"{scope}-bob").id)
     assert (seen["name"], seen["tags"]) == (
         f"{scope}-bob: echo",
         [f"scope:{scope}-bob", "batch:b-1"],
@@ -178,14 +179,14 @@ def test_lines_task_runs_and_the_summary_name_each_calls_turn(api):
     assert in_order == ["Turn 2", "fail 1", "Turn 2", "echo 0", "Turn 1", "echo a"]
 
 
-def test_a_cut_value_has_its_size_and_a_link_to_its_shaped_whole(api):
+def test_a_cut_value_has_its_size_and_a_link_to_its_shaped_whole(api, scope):
     def scrub(record):
         return json.loads(record.model_dump_json().replace("hunter2", "*******"))
 
     text = "hunter2 " * 1500
     scheduler = Scheduler([echo], shapers=[scrub])
     scheduler.execute(calls(("echo", {"text": text, "times": 3})))
-    line = api.logs(scheduler.replay().id)[-1]["message"]
+    line = api.logs(latest_run(scope).id)[-1]["message"]
 
     cut = re.findall(r"^(\w+), cut from (.*)\. Open it whole: (\S+)$", line, re.M)
     assert [each[:2] for each in cut] == [("arguments", "12 KB"), ("result", "36 KB")]
@@ -193,7 +194,7 @@ def test_a_cut_value_has_its_size_and_a_link_to_its_shaped_whole(api):
     assert (arguments.json()["text"], result.text) == ("******* " * 1500, "******* " * 4500)
 
 
-def test_no_turn_waits_for_the_store_to_take_a_cut_value(api, monkeypatch, tmp_path):
+def test_no_turn_waits_for_the_store_to_take_a_cut_value(api, scope, monkeypatch, tmp_path):
     answered, write, names = threading.Event(), Store.write_chunks, []
 
     def write_later(store, name, chunks):
@@ -206,7 +207,7 @@ def test_no_turn_waits_for_the_store_to_take_a_cut_value(api, monkeypatch, tmp_p
     scheduler.execute(calls(("echo", {"text": "abc", "times": 10_000})))
     assert not list(tmp_path.rglob("*.txt"))
     answered.set()
-    assert "cut from 30 KB. Open it whole" in api.logs(scheduler.replay().id)[-1]["message"]
+    assert "cut from 30 KB. Open it whole" in api.logs(latest_run(scope).id)[-1]["message"]
     assert len(names) == 1
 
 
@@ -271,7 +272,7 @@ def test_a_run_that_has_asked_says_so_and_a_retry_of_it_ends(api, tmp_path, scop
     monkeypatch.setattr(approvals, "open_forms", PerProcess(open_forms.OpenForms))
     till = Till(tmp_path, scope)
     till.resume(calls(("refund", {"amount": 80})))
-    (approval,), run_id = till.open(), api.flow_run(till.scheduler().replay().id)["id"]
+    (approval,), run_id = till.open(), api.flow_run(latest_run(scope).id)["id"]
     asking, form = api.flow_run(run_id), api.flow_run(form_id(approval))
     assert (asking["state_name"], form["name"]) == ("Deferred", "approve refund(amount=80)")
     assert asking["tags"] == form["tags"] == [f"scope:{scope}", f"batch:{till.batch_id}"]
