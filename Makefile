@@ -8,8 +8,9 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 # In the order of the files. By default, those with a few long tests would all come last.
+# Three workers keep two cores busy, as many tests wait for a server.
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
