@@ -60,10 +60,12 @@ def pytest_configure(config):
         AWS_EC2_METADATA_DISABLED="true",
     )
     # As `toolsched up` tells a user to: for Prefect's own clients, and for proxies and other homes.
+    from tests.support.logs import add_decoy
     from toolsched.localserver import control, credentials
 
     token = credentials.read_or_create(home)
     os.environ["PREFECT_API_AUTH_STRING"] = credentials.auth_string(token)
+    add_decoy(home)
 
     def clean_up():
         control.stop(home)

@@ -42,7 +42,8 @@ def test_a_command_reads_the_file_that_is_named(command, line):
     assert "--settings" in command(f"{line} --help")[1]
 
 
-def test_none_reads_no_file_and_names_no_scope(command):
+def test_none_reads_no_file_and_names_no_scope(command, project, monkeypatch):
+    monkeypatch.setenv("TOOLSCHED_HOME", str(project / "home"))
     assert command("--settings none run b.json --tools mine.py --scope none")[0] == 0
     assert json.loads(command("show latest --json --settings=none")[1])["scope"] is None
     assert command("show --settings=")[0] == 2
