@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from toolsched.backends.prefect.channel import Channel
 from toolsched.backends.prefect.delivery import past_refusal
+from toolsched.backends.prefect.internals.events import related
 from toolsched.backends.prefect.parcel import Json
 from toolsched.backends.prefect.request_queue import Priority
 
@@ -56,8 +57,3 @@ class Automation:
             "trigger": each_run | self.trigger,
             "actions": [{"type": "change-flow-run-state", **self.change}],
         }
-
-
-def related(kind: str, id_: str) -> dict[str, str]:
-    """A flow or a deployment, as the events of its runs name it."""
-    return {"prefect.resource.id": f"prefect.{kind}.{id_}", "prefect.resource.role": kind}

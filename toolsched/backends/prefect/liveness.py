@@ -6,7 +6,8 @@ The clock starts with the server's own Running event, so a short run sends no he
 from typing import Any
 from uuid import uuid4
 
-from toolsched.backends.prefect.automations import Automation, related
+from toolsched.backends.prefect.automations import Automation
+from toolsched.backends.prefect.internals.events import related
 from toolsched.runlog.log import now
 
 BEAT_SECONDS = 100

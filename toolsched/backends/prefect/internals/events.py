@@ -32,7 +32,7 @@ def state_event(run: TaskRun, last: State[Any], state: State[Any]) -> Json:
             "prefect.state-type": state.type.value,
             "prefect.orchestration": "client",
         },
-        "related": [_related("tag", tag) for tag in sorted(run.tags)],
+        "related": [related("tag", tag) for tag in sorted(run.tags)],
         "payload": {
             "intended": {"from": last.type.value, "to": state.type.value},
             "initial_state": _gist(last),
@@ -45,19 +45,20 @@ def state_event(run: TaskRun, last: State[Any], state: State[Any]) -> Json:
 def in_flow_run(event: Json, flow_run: Json) -> Json:
     """The server drops an event whose flow run it does not have."""
     owners = [
-        _related("flow-run", flow_run["id"], flow_run["name"]),
-        _related("flow", flow_run["flow_id"], flow_run["flow_name"]),
+        related("flow-run", flow_run["id"], flow_run["name"]),
+        related("flow", flow_run["flow_id"], flow_run["flow_name"]),
     ]
     if flow_run["deployment_id"]:
-        owners.append(_related("deployment", flow_run["deployment_id"]))
+        owners.append(related("deployment", flow_run["deployment_id"]))
     return event | {"related": [*event["related"], *owners]}
+
+
+def related(kind: str, id_: str, name: str | None = None) -> dict[str, str]:
+    """A flow, a deployment or the like, as the events of its runs name it."""
+    resource = {"prefect.resource.id": f"prefect.{kind}.{id_}", "prefect.resource.role": kind}
+    return resource | ({"prefect.resource.name": name} if name else {})
 
 
 def _gist(state: State[Any]) -> Json:
     about = {"type": state.type.value, "name": state.name, "message": state.message or ""}
     return about | {"state_details": {}}
-
-
-def _related(kind: str, id_: str, name: str | None = None) -> dict[str, str]:
-    resource = {"prefect.resource.id": f"prefect.{kind}.{id_}", "prefect.resource.role": kind}
-    return resource | ({"prefect.resource.name": name} if name else {})
