@@ -34,7 +34,7 @@ class Declarations:
                 raise ConfigError(f"hints names '{name}', the scheduler's tool; use @tool on it")
             try:
                 self._options[name] = dict(declared)
-                self._outlines[name] = self.tool(name, lambda: None, {}, is_checked=True)
+                self._outlines[name] = self.tool(name, lambda: None, {}, checked={})
             except (TypeError, ValueError) as error:
                 raise ConfigError(f"the hints of '{name}' are wrong: {error}") from None
 
@@ -42,26 +42,38 @@ class Declarations:
         """A call that has not been handed over, with enough of its tool to say what it touches."""
         return Request(call, tool=self._outlines.get(call.name))
 
-    def tool(self, name: str, fn: Callable[..., Any], schema: Schema, is_checked: bool) -> AnyTool:
+    def tool(
+        self, name: str, fn: Callable[..., Any], schema: Schema, checked: Arguments | None
+    ) -> AnyTool:
         """A `Tool` that runs `fn`, with whatever the user has declared under this name.
 
-        `is_checked` says that the framework has checked and converted the arguments already.
+        `checked` has the arguments, if the framework has checked and converted them already.
         """
         options: Any = self._options.get(name, {})
         # A function that decides by the arguments must not see "yes" where the tool will get True.
-        is_strict = not is_checked and any(callable(options.get(key)) for key in _DECIDERS)
-        parameters = schema | {"required": []} if is_strict else _names_and_defaults(schema)
+        is_strict = checked is None and any(callable(options.get(key)) for key in _DECIDERS)
+        parameters = (
+            schema | {"required": []} if is_strict else _names_and_defaults(schema, checked or {})
+        )
         identity: Any = {"name": name or "unnamed", "parameters": parameters}
         made: AnyTool = tool(fn, **identity, **options)
         take_secrets_from(made, schema)
         return made
 
 
-def _names_and_defaults(schema: Schema) -> Schema:
-    """All that claims need of a schema. The check is left to the framework."""
+def _names_and_defaults(schema: Schema, checked: Arguments) -> Schema:
+    """All that claims need of a schema. The check is left to the framework.
+
+    Checked arguments go by other names if a parameter has an alias, or if the only one is a model
+    whose fields the schema lists. A default would then stand for a field that is set, so none
+    is kept.
+    """
+    declared = schema.get("properties", {})
+    if not checked.keys() <= declared.keys():
+        return {"properties": {key: {} for key in declared}}
     properties = {
         key: {"default": each["default"]} if each is not True and "default" in each else {}
-        for key, each in schema.get("properties", {}).items()
+        for key, each in declared.items()
     }
     return {"properties": properties}
 
@@ -105,7 +117,8 @@ class AgentToolCall:
                 return await answer
 
         fn = arun if is_async(handler) else run
-        return Request(call, tool=declarations.tool(call.name, fn, schema, is_checked))
+        checked = call.arguments if is_checked else None
+        return Request(call, tool=declarations.tool(call.name, fn, schema, checked))
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:

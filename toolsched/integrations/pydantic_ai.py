@@ -37,7 +37,6 @@ from toolsched.integrations.message_batch import MessageBatch, final_text
 from toolsched.scheduler import Scheduler
 from toolsched.tools.arguments import parse
 from toolsched.tools.render import Rendered
-from toolsched.tools.schemas import Schema
 from toolsched.values.references import BadArguments
 
 __all__ = ["ScheduledTools"]
@@ -216,7 +215,7 @@ class _ScheduledToolset(WrapperToolset[Any]):
                 capability._batch.hold_back(capability._positions[call.id], request)
 
         capability, call = self.capability, _call(ctx, name, tool_args)
-        own, schema = AgentToolCall(_SIGNALS, on_signal), _schema(tool.tool_def, tool_args)
+        own, schema = AgentToolCall(_SIGNALS, on_signal), tool.tool_def.parameters_json_schema
         request = own.request(call, schema, capability._declarations, handler, is_checked=True)
         result = await capability._run(ctx, request)
         if result.status == "ok":
@@ -224,23 +223,6 @@ class _ScheduledToolset(WrapperToolset[Any]):
         if result.spill and isinstance(own.signal, exceptions.ModelRetry):
             raise exceptions.ModelRetry(result.output)
         raise own.signal or exceptions.ToolFailed(result.output)
-
-
-def _schema(tool_def: ToolDefinition, checked: Arguments) -> Schema:
-    """The tool's schema, without its defaults if the checked arguments go by other names.
-
-    They do if a parameter has an alias, or if the only one is a model, whose fields the schema
-    lists. A field that the call has set would then seem to be left at its default.
-    """
-    schema = tool_def.parameters_json_schema
-    properties = schema.get("properties", {})
-    if checked.keys() <= properties.keys():
-        return schema
-    bare = {
-        name: {k: v for k, v in each.items() if k != "default"} if isinstance(each, dict) else each
-        for name, each in properties.items()
-    }
-    return schema | {"properties": bare}
 
 
 def _parsed(arguments: Any) -> Arguments:
