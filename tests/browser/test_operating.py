@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
-from tests.support.approvals import Till, form_id, in_the_ui
+from tests.support.approvals import Till, choose_decision, form_id, in_the_ui
 from tests.support.background import in_background
 from tests.support.batches import calls, statuses
 from tests.support.deployments import deployment, ending, launch
@@ -127,10 +127,7 @@ def test_a_deployed_batch_goes_on_once_its_approval_is_answered(page, stock, sho
         return re.search(r"waits for approval: (\S+)", told)
 
     page.goto(eventually(link, timeout=120)[1])
-    page.get_by_role("button", name="Open menu").click()
-    page.get_by_role("menuitem", name="Resume").click()
-    page.get_by_role("button", name="Select Decision").click()
-    page.get_by_role("option", name="approve").click()
+    choose_decision(page, "approve")
     assert shop.lines == ["a"]
     page.get_by_role("dialog").get_by_role("button", name="Resume").click()
 

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from flows.source_report import source_report
-from tests.support.approvals import Till
+from tests.support.approvals import Till, choose_decision
 from tests.support.batches import calls, statuses
 from tests.support.programs import ROOT
 from tests.support.s3 import moto_server
@@ -164,10 +164,7 @@ def test_an_approval_shows_as_text_and_of_two_people_the_second_is_told(page, po
     def fill_in(page, decision):
         page.goto(approval.url)
         expect(page.get_by_role("log")).to_contain_text("Choose Resume")
-        page.get_by_role("button", name="Open menu").click()
-        page.get_by_role("menuitem", name="Resume").click()
-        page.get_by_role("button", name="Select Decision").click()
-        page.get_by_role("option", name=decision).click()
+        choose_decision(page, decision)
         return page.get_by_role("dialog", name="Resume Flow Run")
 
     with page.context.new_page() as other:

@@ -1,9 +1,12 @@
 from dataclasses import dataclass
+from functools import partial
+from http import HTTPStatus
 
 import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from tests.support.s3 import unreliable
+from tests.support.waiting import eventually
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,12 @@ class Wire:
 
     def relay(self, method, path, forward):
         self.paths.append(path)
-        return self.meddle(path, forward)
+        return self.meddle(path, partial(_past_clashes, forward))
+
+
+def _past_clashes(forward):
+    """SQLite refuses a write that races another test's. A client's second try would be counted."""
+    return eventually(lambda: (reply := forward())[0] != HTTPStatus.SERVICE_UNAVAILABLE and reply)
 
 
 @pytest.fixture

@@ -110,8 +110,10 @@ def test_a_death_mid_call_interrupts_it_replays_nothing_and_the_next_call_reconn
 def test_a_server_that_died_while_idle_costs_no_call():
     with serving() as scheduler:
         pid = one(scheduler, "s__about").value["pid"]
+        transport = scheduler.tools[0]._server._current().transport
         os.kill(pid, signal.SIGKILL)
-        eventually(lambda: not psutil.pid_exists(pid))
+        # The loop hears of it a moment later. A call before then would have died with the server.
+        eventually(lambda: not psutil.pid_exists(pid) and transport._exited.is_set())
         pids = {each["pid"] for each in values(scheduler.execute(calls(*["s__about"] * 3)))}
     assert len(pids - {pid}) == 1
 

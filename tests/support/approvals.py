@@ -74,3 +74,13 @@ def in_the_ui(api, approval, **fields):
     return api.ask("POST", f"/flow_runs/{form_id(approval)}/resume", {"run_input": fields})[
         "status"
     ]
+
+
+def choose_decision(page, decision):
+    """Open the form on a browser's page of an approval, and fill it in without sending it."""
+    page.get_by_role("button", name="Open menu").click()
+    page.get_by_role("menuitem", name="Resume").click()
+    # Once it has faded, the menu takes the focus, which would close the list of decisions.
+    page.locator("[role=menu]").wait_for(state="detached")
+    page.get_by_role("button", name="Select Decision").click()
+    page.get_by_role("option", name=decision).click()
